@@ -25,11 +25,11 @@ from trajcached.reuse import Bar, Verdict
 from trajcached.rollout import Outcome, Rollout, StepKind
 from trajcached.sandbox import Finish
 from trajfs.mounts import Mount, Snapshot
+from trajfs.mounts.kernel import file_clock_ns
 from trajfs.state import State
 from trajfs.store import Batch, Store
 
 _SEED_MARK = Domain("seed mark")
-_CLOCK_REALTIME_COARSE = 5
 CLEAN_FINISH = Finish(0, "exited", networked=False, processes_left=False)
 
 
@@ -41,7 +41,7 @@ class Start(Struct, frozen=True):
 
     @classmethod
     def now(cls) -> "Start":
-        return cls(time.time_ns(), time.clock_gettime_ns(_CLOCK_REALTIME_COARSE))
+        return cls(time.time_ns(), file_clock_ns())
 
 
 class Work(Struct, frozen=True):

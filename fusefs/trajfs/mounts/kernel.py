@@ -7,6 +7,7 @@ import re
 import signal
 import struct
 import subprocess
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAX_HANDLE_BYTES = 128
 _TMPFS_MAGIC = 0x01021994
+_CLOCK_REALTIME_COARSE = 5
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _long = ctypes.c_long
@@ -42,6 +44,11 @@ def _checked(result: int) -> int:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return result
+
+
+def file_clock_ns() -> int:
+    """The time by the coarse clock that the kernel stamps files with."""
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
 
 
 def mount_overlay(source: str, target: Path, flags: int, options: str) -> None:

@@ -16,8 +16,6 @@ from trajfs.mounts.protocol import CHUNKS_FILE, AddView, Draft, Drafts
 from trajfs.mounts.server.view import Folder, Node, Table, View
 from trajfs.objects import CHUNK_BYTES, Entry
 
-_CLOCK_REALTIME_COARSE = 5
-
 
 class WritableView(View):
     def __init__(self, table: Table, spec: AddView) -> None:
@@ -49,7 +47,7 @@ class WritableView(View):
 
     def now(self) -> int:
         """`touch` gets its time from the kernel's own clock, and later writes must not seem older or newer."""
-        return max(time.clock_gettime_ns(_CLOCK_REALTIME_COARSE), self._latest_ns)
+        return max(kernel.file_clock_ns(), self._latest_ns)
 
     def saw_time(self, time_ns: int) -> None:
         if self._latest_ns < time_ns <= time.time_ns():
