@@ -22,7 +22,7 @@ import click
 from tests.daemon.service.machine import descendants, mounts_under
 from tests.daemons import Daemon
 from trajcache import Client
-from trajcache.quantities import parse_duration
+from trajcache.text.quantities import parse_duration
 
 _SAMPLES = 40
 _DATA = random.Random(0).randbytes(1 << 20)

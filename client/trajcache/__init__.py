@@ -7,10 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trajcache.aio import AsyncBranch as AsyncBranch
-    from trajcache.aio import AsyncClient as AsyncClient
-    from trajcache.aio import AsyncMount as AsyncMount
-    from trajcache.client import Client as Client
+    from trajcache.client.aio import AsyncBranch as AsyncBranch
+    from trajcache.client.aio import AsyncClient as AsyncClient
+    from trajcache.client.aio import AsyncMount as AsyncMount
+    from trajcache.client.blocking import Client as Client
+    from trajcache.client.handles import Branch as Branch
+    from trajcache.client.handles import Branches as Branches
+    from trajcache.client.handles import Mount as Mount
+    from trajcache.client.options import StepOptions as StepOptions
+    from trajcache.client.options import Target as Target
+    from trajcache.client.results import Lookup as Lookup
+    from trajcache.client.results import Realized as Realized
+    from trajcache.client.results import Result as Result
+    from trajcache.client.results import StepFailed as StepFailed
     from trajcache.errors import Damaged as Damaged
     from trajcache.errors import Forbidden as Forbidden
     from trajcache.errors import InvalidInput as InvalidInput
@@ -19,30 +28,21 @@ if TYPE_CHECKING:
     from trajcache.errors import Refused as Refused
     from trajcache.errors import TrajCacheError as TrajCacheError
     from trajcache.errors import Unavailable as Unavailable
-    from trajcache.handles import Branch as Branch
-    from trajcache.handles import Branches as Branches
-    from trajcache.handles import Mount as Mount
     from trajcache.names import BranchId as BranchId
     from trajcache.names import ContentName as ContentName
     from trajcache.names import ProvenanceName as ProvenanceName
     from trajcache.names import StateId as StateId
-    from trajcache.options import StepOptions as StepOptions
-    from trajcache.options import Target as Target
     from trajcache.recipe import Recipe as Recipe
-    from trajcache.results import Lookup as Lookup
-    from trajcache.results import Realized as Realized
-    from trajcache.results import Result as Result
-    from trajcache.results import StepFailed as StepFailed
 
 _NAMES = {
-    "aio": "AsyncBranch AsyncClient AsyncMount",
-    "client": "Client",
+    "client.aio": "AsyncBranch AsyncClient AsyncMount",
+    "client.blocking": "Client",
     "errors": "Damaged Forbidden InvalidInput LimitExceeded NotFound Refused TrajCacheError Unavailable",
-    "handles": "Branch Branches Mount",
+    "client.handles": "Branch Branches Mount",
     "names": "BranchId ContentName ProvenanceName StateId",
-    "options": "StepOptions Target",
+    "client.options": "StepOptions Target",
     "recipe": "Recipe",
-    "results": "Lookup Realized Result StepFailed",
+    "client.results": "Lookup Realized Result StepFailed",
 }
 _MODULE_OF = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -238,7 +238,7 @@ class Connection:
         address = self.endpoint.reach()
         # Only at first: editing a file must not break the clients that are at work.
         if self._compares_settings and not self._address and asked_settings():
-            from trajcache import settings
+            from trajcache.endpoint import settings
 
             settings.check(self, address)
         with self._lock:

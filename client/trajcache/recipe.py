@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from msgspec import Meta, Struct, field
 
 from trajcache.actions import EXEC_TOOL, Action, Limits, Reuse
-from trajcache.documents import check_keys, check_values, convert, parse, read_bytes, refuse
 from trajcache.errors import InvalidInput
+from trajcache.text.documents import check_keys, check_values, convert, parse, read_bytes, refuse
 
 if TYPE_CHECKING:
     from trajcache.tools import Toolbox

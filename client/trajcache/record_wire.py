@@ -5,10 +5,11 @@ from typing import Any, get_args
 
 import msgspec
 
-from trajcache import documents, wire
+from trajcache import wire
 from trajcache.errors import InvalidInput
 from trajcache.names import BranchId
 from trajcache.records import Body, Record, VerifierRun
+from trajcache.text import documents
 from trajcache.v1 import records_pb2 as pb
 
 _BODIES = {body.__struct_config__.tag: body for body in get_args(Body)}

@@ -22,7 +22,7 @@ from trajfs.backends.transfer import as_tar, copy_back, destroy, fill_new_box
 
 if TYPE_CHECKING:
     from trajcache import Client, Target
-    from trajcache.options import ActionOptions
+    from trajcache.client.options import ActionOptions
 
 
 class Step(Struct, frozen=True):

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from trajcache.actions import Limits, Reuse
-from trajcache.locations import default_store
+from trajcache.endpoint.locations import default_store
 from trajfs.importing import ImportLimits
 
 Positive = Annotated[int, Meta(gt=0, le=2**62)]

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from msgspec import Struct
 from msgspec.structs import FieldInfo, fields
 
-from trajcache import documents
 from trajcache.errors import InvalidInput
-from trajcache.quantities import parse_duration, parse_size
+from trajcache.text import documents
+from trajcache.text.quantities import parse_duration, parse_size
 from trajcached.config import Config, DaemonLimits, Tls
 
 _MOST_BYTES = 1 << 20

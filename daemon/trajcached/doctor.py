@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from trajcache.cli.session import Session
-from trajcache.display import shown
+from trajcache.endpoint.locations import store_folder
 from trajcache.errors import TrajCacheError
-from trajcache.locations import store_folder
+from trajcache.text.display import shown
 from trajcached.machine_checks import Finding, Machine
 from trajfs.backends import Verdict, check, find_backend
 from trajfs.backends.drivers import DriverBackend, FuseBackend, OverlayBackend

@@ -14,8 +14,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from trajcache.display import size_text
 from trajcache.errors import TrajCacheError
+from trajcache.text.display import size_text
 from trajcached.sandbox import Command, Sandboxes
 from trajfs.importing.filesystems import mount_of
 from trajfs.objects import FORMAT_VERSION

@@ -16,8 +16,8 @@ import click
 import trio
 from msgspec.structs import replace
 
+from trajcache.endpoint.locations import SYSTEM_SOCKET, socket_for
 from trajcache.errors import InvalidInput, TrajCacheError
-from trajcache.locations import SYSTEM_SOCKET, socket_for
 from trajcached.admin.monitor import Monitor
 from trajcached.claims import AlreadyRunning, Listener, claim_store
 from trajcached.config import Config

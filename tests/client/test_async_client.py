@@ -10,7 +10,7 @@ import trio
 from tests.client.client_support import long_sleep, running
 from tests.support import eventually
 from trajcache import AsyncBranch, AsyncClient, AsyncMount, Branch, Client, Mount, NotFound
-from trajcache.client_services import OtherServices
+from trajcache.client.services import OtherServices
 
 
 @pytest.fixture

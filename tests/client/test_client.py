@@ -11,8 +11,9 @@ import pytest
 
 from tests.client.client_support import long_sleep, running
 from tests.support import eventually
-from trajcache import Client, InvalidInput, NotFound, Refused, StateId, StepFailed, client_files
+from trajcache import Client, InvalidInput, NotFound, Refused, StateId, StepFailed
 from trajcache.call import Call
+from trajcache.client import files as client_files
 
 
 def test_a_step_carries_bytes_and_options(shared, base):

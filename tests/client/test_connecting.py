@@ -198,6 +198,6 @@ def test_tls_faults_are_named(start_daemon, tmp_path, monkeypatch):
 
 
 def test_the_package_is_light_and_its_names_resolve():
-    probe = "import sys, trajcache.wire, trajcache.locations; assert 'grpc' not in sys.modules"
+    probe = "import sys, trajcache.wire, trajcache.endpoint.locations; assert 'grpc' not in sys.modules"
     subprocess.run([sys.executable, "-c", probe], check=True)
     assert all(getattr(trajcache, name) for name in trajcache.__all__)

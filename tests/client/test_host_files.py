@@ -6,9 +6,9 @@ import tarfile
 
 import pytest
 
+from trajcache.client.folder_tar import folder_tar
+from trajcache.client.host_files import pieces_of, replacing, write_pieces
 from trajcache.errors import InvalidInput
-from trajcache.folder_tar import folder_tar
-from trajcache.host_files import pieces_of, replacing, write_pieces
 from trajcache.v1 import trajcache_pb2 as pb
 
 

@@ -12,9 +12,9 @@ from tests.client.client_support import Trajctl
 from tests.client.naming_support import EXAMPLE_TOOLS, call
 from tests.daemons import Daemon
 from tests.support import CHECKOUT
+from trajcache.cli.schemas import json_schema
 from trajcache.measure.density import Divergence, Rules, measure_density
 from trajcache.measure.workloads import WORKLOADS
-from trajcache.schemas import json_schema
 from trajcache.tools import Toolbox
 from trajcache.trajectories import Call, Trajectory
 

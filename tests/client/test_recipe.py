@@ -6,9 +6,9 @@ import pytest
 
 from tests.client.naming_support import damaged
 from trajcache.actions import Action, Limits
+from trajcache.cli.schemas import json_schema
 from trajcache.errors import InvalidInput
 from trajcache.recipe import MOST_STEPS, Recipe, RecipeStep
-from trajcache.schemas import json_schema
 from trajcache.tools import Toolbox
 
 SCHEMA = jsonschema.Draft202012Validator(json_schema("recipe"))

@@ -12,8 +12,8 @@ import trajcache.annotations
 from tests.client.naming_support import EXAMPLE_TOOLS, call, damaged, run, toolbox_of
 from tests.support import CHECKOUT, require_programs
 from trajcache.actions import Action
+from trajcache.cli.schemas import MODELS, json_schema
 from trajcache.errors import InvalidInput
-from trajcache.schemas import MODELS, json_schema
 from trajcache.tools import Toolbox
 
 SHIPPED = Toolbox.load(None)

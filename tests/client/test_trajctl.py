@@ -159,8 +159,8 @@ def test_branch_loads_little(trajctl, base):
         "rich",
         "json",
         "shutil",
-        "trajcache.client",
-        "trajcache.display",
+        "trajcache.client.blocking",
+        "trajcache.text.display",
     }
 
 

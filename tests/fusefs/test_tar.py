@@ -25,8 +25,8 @@ from tests.fusefs.archive_support import (
     symlink,
     tar_of,
 )
+from trajcache.client.folder_tar import folder_tar
 from trajcache.errors import InvalidInput, LimitExceeded
-from trajcache.folder_tar import folder_tar
 from trajfs import entropy, exporting
 from trajfs.importing import FIXED_TIME_NS, ImportLimits, unpack
 

@@ -23,10 +23,10 @@ from pydantic import Field
 
 from trajcache.adapters.images import Build, Builder
 from trajcache.adapters.rollout import Phase, Rollout, Start, as_text
-from trajcache.aio import in_thread
-from trajcache.documents import convert, parse, read_bytes
+from trajcache.client.aio import in_thread
+from trajcache.client.host_files import replacing
 from trajcache.errors import InvalidInput, Refused
-from trajcache.host_files import replacing
+from trajcache.text.documents import convert, parse, read_bytes
 
 RECORD_NAME = "trajcache.json"
 

@@ -17,13 +17,13 @@ from typing import Literal, get_args
 from blake3 import blake3
 from msgspec import Struct
 
-from trajcache.client import Client
+from trajcache.client.blocking import Client
+from trajcache.client.host_files import chunks, walk
 from trajcache.connection import current_scope
-from trajcache.documents import read_bytes
 from trajcache.errors import NotFound, Refused
 from trajcache.hashing import Domain
-from trajcache.host_files import chunks, walk
 from trajcache.names import StateId
+from trajcache.text.documents import read_bytes
 
 Builder = Literal["buildah", "podman", "docker"]
 _KEY = Domain("adapter image")

@@ -10,12 +10,12 @@ from typing import Any, Self, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from trajcache.client import Client
+from trajcache.client.blocking import Client
+from trajcache.client.handles import Branch
+from trajcache.client.results import Realized
+from trajcache.endpoint.locations import default_store
 from trajcache.errors import InvalidInput, TrajCacheError
-from trajcache.handles import Branch
-from trajcache.locations import default_store
 from trajcache.names import StateId
-from trajcache.results import Realized
 
 T = TypeVar("T")
 

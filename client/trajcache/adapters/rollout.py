@@ -12,14 +12,14 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from trajcache.actions import Reuse
 from trajcache.adapters import images
-from trajcache.aio import in_thread
-from trajcache.client import Client
+from trajcache.client.aio import in_thread
+from trajcache.client.blocking import Client
+from trajcache.client.options import ActionOptions
+from trajcache.client.realizing import load_recipe
+from trajcache.client.results import Description, Result
 from trajcache.connection import CancelScope
 from trajcache.errors import InvalidInput, NotFound, Refused
-from trajcache.options import ActionOptions
-from trajcache.realizing import load_recipe
 from trajcache.recipe import Recipe
-from trajcache.results import Description, Result
 
 # Whatever is not known to be set-up or the agent's own step is "checking", and always executes.
 Phase = Literal["setup", "agent", "checking"]

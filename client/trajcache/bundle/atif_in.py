@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from trajcache import documents
 from trajcache.bundle.draft import VERSION, Draft
 from trajcache.bundle.model import CORE, OUTSIDE_SCOPE, UNAVAILABLE, Bundle, Lineage, Rights, Source
 from trajcache.bundle.reading import MAX_BYTES
 from trajcache.bundle.times import UNKNOWN_TIME, normal_time
 from trajcache.bundle.values import as_text, member, pick
 from trajcache.errors import InvalidInput, Refused
+from trajcache.text import documents
 
 Content = str | list[dict[str, Any]]
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from trajcache.display import printable
 from trajcache.names import Name
+from trajcache.text.display import printable
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import click
 
-from trajcache import documents
 from trajcache.actions import EXEC_TOOL, Action
 from trajcache.cli.frame import duration_option
 from trajcache.errors import InvalidInput
-from trajcache.quantities import parse_size
+from trajcache.text import documents
+from trajcache.text.quantities import parse_size
 from trajcache.wire import MAX_MESSAGE_BYTES
 
 F = TypeVar("F", bound=Callable[..., Any])

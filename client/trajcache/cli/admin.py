@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import click
 
 from trajcache.cli.frame import Session, command, group
-from trajcache.client_admin import Admin, Stats
-from trajcache.display import seconds_text, size_text
-from trajcache.installing import Service
+from trajcache.cli.installing import Service
+from trajcache.client.services.admin import Admin, Stats
+from trajcache.text.display import seconds_text, size_text
 
 
 @command()

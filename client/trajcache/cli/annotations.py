@@ -9,7 +9,7 @@ import msgspec
 
 from trajcache.annotations import Different, Same, Tool
 from trajcache.cli.frame import Session, group
-from trajcache.schemas import MODELS, json_schema
+from trajcache.cli.schemas import MODELS, json_schema
 from trajcache.tools import Toolbox
 
 _HEADER = ("TOOL", "MUTATES", "IDEMPOTENT", "DETERMINISTIC", "COMMUTES WITH", "UNDOES", "NOTES")

@@ -3,7 +3,7 @@
 import click
 
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.display import time_text
+from trajcache.text.display import time_text
 
 
 @command()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from trajcache.cli.frame import Session, command, complete_target, duration_option
-from trajcache.forking import POLICIES, branch_id, branch_request, names_a_recipe
+from trajcache.client.forking import POLICIES, branch_id, branch_request, names_a_recipe
 from trajcache.v1 import trajcache_pb2 as pb
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from trajcache.bundle.redaction import CONTENT
 from trajcache.bundle.values import as_text, plain
 from trajcache.cli.actions import size_option
 from trajcache.cli.frame import Session, group
+from trajcache.client.host_files import replacing
 from trajcache.errors import InvalidInput
-from trajcache.host_files import replacing
 
 _PATH = click.Path(path_type=Path, allow_dash=True)
 _file = click.argument("file", type=_PATH)

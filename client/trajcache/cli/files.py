@@ -9,10 +9,10 @@ from typing import get_args
 import click
 
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.client_files import ExportFormat
-from trajcache.display import size_text, time_text
+from trajcache.client.files import ExportFormat
+from trajcache.client.results import FileInfo
 from trajcache.errors import NotFound
-from trajcache.results import FileInfo
+from trajcache.text.display import size_text, time_text
 
 _MARKS = {"added": "A", "removed": "D", "modified": "M", "touched": "T"}
 _target = click.argument("target", shell_complete=complete_target)

@@ -8,8 +8,8 @@ from msgspec.structs import asdict
 
 from trajcache.cli.actions import pairs
 from trajcache.cli.frame import Session, command, complete_target, group
-from trajcache.client_fleet import Fleet, MemoryInfo, OnTransfer, Transfer
-from trajcache.display import shown, size_text
+from trajcache.client.services.fleet import Fleet, MemoryInfo, OnTransfer, Transfer
+from trajcache.text.display import shown, size_text
 
 _subject = click.argument("subject", metavar="RECIPE|TARGET", shell_complete=complete_target)
 _target = click.argument("target", shell_complete=complete_target)

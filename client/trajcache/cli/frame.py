@@ -97,7 +97,7 @@ class _Root(Group):
         if cmd_name not in _ENTRIES:
             if ctx.resilient_parsing or cmd_name.startswith("-"):
                 return None
-            from trajcache.documents import suggestion
+            from trajcache.text.documents import suggestion
 
             ctx.fail(f"unknown command {cmd_name[:60]!r}{suggestion(cmd_name, _ENTRIES)}")
         module = import_module(f"trajcache.cli.{_ENTRIES[cmd_name][0]}")
@@ -146,7 +146,7 @@ def complete_target(context: click.Context, _: click.Parameter, incomplete: str)
 def duration_option(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
-    from trajcache.quantities import parse_duration
+    from trajcache.text.quantities import parse_duration
 
     return parse_duration(text)
 

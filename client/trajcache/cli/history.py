@@ -6,7 +6,7 @@ import click
 
 from trajcache.cli.actions import action_text
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.display import seconds_text, size_text, time_text
+from trajcache.text.display import seconds_text, size_text, time_text
 
 _SHORT = 12
 

@@ -10,11 +10,11 @@ from msgspec.structs import asdict, replace
 
 from trajcache.actions import Reuse
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.display import seconds_text
 from trajcache.errors import InvalidInput
 from trajcache.measure.density import Density, measure_density
 from trajcache.measure.replay import Replay, Replayer
 from trajcache.measure.workloads import WORKLOADS, synthetic_rollouts, workload_toolbox
+from trajcache.text.display import seconds_text
 from trajcache.tools import Toolbox
 from trajcache.trajectories import NotATrajectory, Trajectory, read_trajectories
 

@@ -5,9 +5,9 @@ import click
 
 from trajcache.cli.actions import action_options, is_step, read_action
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.documents import read_bytes
-from trajcache.handles import Mount
+from trajcache.client.handles import Mount
 from trajcache.history import Ending
+from trajcache.text.documents import read_bytes
 
 _MOST_OUTPUT = 30 << 20
 _folder = click.argument("folder", metavar="DIR", type=click.Path(readable=False))

@@ -10,12 +10,12 @@ from msgspec.structs import asdict, replace
 
 from trajcache.cli.actions import action_text, pairs
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.display import seconds_text, size_text
+from trajcache.client.importing import OnProgress
+from trajcache.client.realizing import RecipeSource, load_recipe
+from trajcache.client.results import Realized, Result, StepFailed
 from trajcache.errors import InvalidInput
-from trajcache.importing import OnProgress
-from trajcache.realizing import RecipeSource, load_recipe
 from trajcache.recipe import Recipe, Times
-from trajcache.results import Realized, Result, StepFailed
+from trajcache.text.display import seconds_text, size_text
 
 _recipe = click.argument("recipe", type=click.Path(readable=False))
 _base = click.option(

@@ -9,11 +9,12 @@ from typing import Any, get_args
 
 import click
 
-from trajcache import documents, records
+from trajcache import records
 from trajcache.cli.actions import F, action_options, pairs, read_action
 from trajcache.cli.frame import Session, complete_target, group
 from trajcache.cli.session import plain
 from trajcache.records import Body, Record
+from trajcache.text import documents
 
 _LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*[-\d"'{\[\]]|".*"\s*$)""", re.DOTALL)
 

@@ -1,6 +1,6 @@
 """One run of trajctl: its shared options, its daemon and its output.
 
-An answer that goes to a pipe needs no escaping for terminals, so `trajcache.display` loads late.
+An answer that goes to a pipe needs no escaping for terminals, so `trajcache.text.display` loads late.
 """
 
 import os
@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trajcache.client import Client
+    from trajcache.client.blocking import Client
     from trajcache.connection import Connection
 
 
@@ -65,7 +65,7 @@ class Session:
 
     @cached_property
     def client(self) -> "Client":
-        from trajcache.client import Client
+        from trajcache.client.blocking import Client
 
         client = Client(self.address, self.store)
         client.connection = self.connection
@@ -83,7 +83,7 @@ class Session:
     def lines(self, lines: Iterable[object]) -> None:
         """On a terminal, control characters are escaped. Elsewhere only line ends are, and bytes stay bytes."""
         if sys.stdout.isatty():
-            from trajcache.display import shown
+            from trajcache.text.display import shown
 
             lines = map(shown, lines)
         raw = (
@@ -93,7 +93,7 @@ class Session:
 
     def table(self, data: object, rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
         """Like `answer`. A terminal gets aligned columns under the header; a pipe gets tabs and no header."""
-        from trajcache.display import shown
+        from trajcache.text.display import shown
 
         if self.json:
             self.answer(data)
@@ -106,14 +106,14 @@ class Session:
 
     def note(self, text: object) -> None:
         """One line on standard error."""
-        from trajcache.display import shown
+        from trajcache.text.display import shown
 
         self._write("stderr", shown(text).encode() + b"\n")
 
     def relay(self, stream: str, data: bytes) -> None:
         """Pass a step's or a file's bytes to "stdout" or "stderr". A terminal gets their text and colours only."""
         if getattr(sys, stream).isatty():
-            from trajcache.display import with_colours
+            from trajcache.text.display import with_colours
 
             data = with_colours(self._decoders[stream].decode(data)).encode()
         self._write(stream, data)
@@ -125,7 +125,7 @@ class Session:
             yield lambda *_, **__: None
             return
         from trajcache.cli.progress import Bar
-        from trajcache.display import shown
+        from trajcache.text.display import shown
 
         bar = Bar(shown(label))
         self._pause_progress = bar.hide

@@ -5,8 +5,8 @@ import json
 import click
 
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.display import counted, size_text
-from trajcache.quantities import parse_size
+from trajcache.text.display import counted, size_text
+from trajcache.text.quantities import parse_size
 
 _KINDS = ("chunk", "index", "tree", "links", "state", "branch", "name", "evidence", "execution", "action")
 

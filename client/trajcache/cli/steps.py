@@ -7,9 +7,9 @@ import click
 from trajcache.actions import Reuse
 from trajcache.cli.actions import action_options, is_step, read_action
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.display import seconds_text
-from trajcache.forking import POLICIES
-from trajcache.host_files import replacing
+from trajcache.client.forking import POLICIES
+from trajcache.client.host_files import replacing
+from trajcache.text.display import seconds_text
 
 _reuse = click.option("--reuse", type=click.Choice(POLICIES), help="When a recorded result may stand in.")
 

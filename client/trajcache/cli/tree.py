@@ -12,7 +12,7 @@ import click
 from trajcache import bundle as bundles
 from trajcache.cli.bundle import load, max_bytes, write
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.forking import names_a_recipe
+from trajcache.client.forking import names_a_recipe
 from trajcache.tree import html_page, read_tree, terminal_lines
 
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from trajcache.actions import EXEC_TOOL, Action, Reuse
+from trajcache.client.options import StepOptions
+from trajcache.client.results import Result
 from trajcache.errors import InvalidInput
 from trajcache.hashing import Domain
 from trajcache.measure.density import Histories
-from trajcache.options import StepOptions
-from trajcache.results import Result
 from trajcache.tools import Invocation, Toolbox
 from trajcache.trajectories import Trajectory
 
 if TYPE_CHECKING:
-    from trajcache.client import Client
+    from trajcache.client.blocking import Client
 
 _OUTCOME = Domain("replayed outcome")
 _EARNED: dict[bool | None, Reuse | None] = {True: "first", False: "never", None: None}

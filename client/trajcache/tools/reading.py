@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from trajcache.actions import EXEC_TOOL
 from trajcache.annotations import Annotations, Different, McpTool, Same, Tool
-from trajcache.documents import check_keys, check_values, convert, parse, refuse, suggestion
+from trajcache.text.documents import check_keys, check_values, convert, parse, refuse, suggestion
 from trajcache.tools.arguments import argument_problem, placeholder
 from trajcache.tools.shipped import SHIPPED_TOOLS
 

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from trajcache.actions import EXEC_TOOL, Action, Reuse
 from trajcache.annotations import Annotations, Claims, Parameter, Tool
-from trajcache.documents import read_bytes, refuse, suggestion
 from trajcache.errors import InvalidInput
 from trajcache.hashing import Domain
+from trajcache.text.documents import read_bytes, refuse, suggestion
 from trajcache.tools.arguments import argument_problem, as_bytes, placeholder
 from trajcache.tools.chance import chance_in_argv, chance_in_script
 from trajcache.tools.reading import read_tools

@@ -12,8 +12,8 @@ from typing import Any
 from msgspec import Struct
 
 from trajcache.actions import Action
-from trajcache.documents import check_values, not_json, read_bytes
 from trajcache.errors import InvalidInput
+from trajcache.text.documents import check_values, not_json, read_bytes
 from trajcache.tools import Toolbox
 from trajcache.trajectories.formats import FORMATS, read_record, recognize
 from trajcache.trajectories.translate import translate

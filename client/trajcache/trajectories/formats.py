@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from trajcache.documents import convert, refuse
+from trajcache.text.documents import convert, refuse
 from trajcache.tools.shipped import SHELL_TOOL
 
 FORMATS = ATIF, OPENAI, MINI_SWE_AGENT, SWE_AGENT, OPENHANDS = (

@@ -10,7 +10,7 @@ from trajcache.bundle.adapting import Judgements
 from trajcache.bundle.model import UNAVAILABLE, Bundle, RewardRecord
 from trajcache.bundle.turns import Rollouts, Turn, changes_of, command_of, output_of
 from trajcache.bundle.values import as_text, member, pick
-from trajcache.display import counted
+from trajcache.text.display import counted
 
 How = Literal["executed", "hit", "files", "input", "reported"]
 Place = tuple[int, int]  # a lane's position in the tree, and a step's position in the lane

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from trajcache.bundle.values import shortened
-from trajcache.display import printable
+from trajcache.text.display import printable
 from trajcache.tree.lanes import Cell, Mark, Tree, duration, short
 
 MAX_TEXT_BYTES = 64 << 10

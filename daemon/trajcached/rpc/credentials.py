@@ -11,8 +11,8 @@ from typing import Generic, NoReturn, TypeVar
 
 import grpc
 
-from trajcache import documents
 from trajcache.errors import InvalidInput, TrajCacheError
+from trajcache.text import documents
 from trajcached.config import Config
 from trajcached.sandbox.host import survey
 

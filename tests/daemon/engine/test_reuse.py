@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.daemon.engine.support import ROLL, Gate, next_second, statuses, thrice, workspace
+from trajcache.client.results import StepFailed
 from trajcache.errors import InvalidInput
-from trajcache.results import StepFailed
 
 RAN, HIT = "executed", "hit"
 

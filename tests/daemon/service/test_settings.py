@@ -7,7 +7,7 @@ import pytest
 from tests.daemon.service.rig import refusal
 from tests.support import CHECKOUT
 from trajcache.errors import InvalidInput
-from trajcache.quantities import parse_duration, parse_size
+from trajcache.text.quantities import parse_duration, parse_size
 from trajcached.config import Config
 from trajcached.config_file import SECTIONS, read_settings
 from trajcached.main import main, settings_of

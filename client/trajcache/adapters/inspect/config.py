@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from trajcache.adapters.images import Build, Builder
 from trajcache.adapters.rollout import Start
-from trajcache.documents import check_keys, parse, read_bytes, refuse
+from trajcache.client.forking import names_a_recipe
 from trajcache.errors import Refused
-from trajcache.forking import names_a_recipe
+from trajcache.text.documents import check_keys, parse, read_bytes, refuse
 
 CONFIG_FILES = [
     "trajcache.json",

@@ -23,10 +23,10 @@ from pydantic import BaseModel
 
 from trajcache.adapters.inspect.config import CONFIG_FILES, Config, config_of
 from trajcache.adapters.rollout import Phase, Rollout, as_text
-from trajcache.aio import in_thread
+from trajcache.client.aio import in_thread
+from trajcache.client.options import encoded
+from trajcache.client.results import Result
 from trajcache.errors import InvalidInput, Unavailable
-from trajcache.options import encoded
-from trajcache.results import Result
 
 SOURCE = "trajcache"
 STATE_KEY = "trajcache_state"

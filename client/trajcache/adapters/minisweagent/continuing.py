@@ -12,9 +12,9 @@ from minisweagent.utils.serialize import recursive_merge
 from msgspec import Struct
 
 from trajcache.adapters.minisweagent.environment import Environment
-from trajcache.documents import not_json, read_bytes
+from trajcache.client.host_files import replacing
 from trajcache.errors import InvalidInput
-from trajcache.host_files import replacing
+from trajcache.text.documents import not_json, read_bytes
 
 Message = dict[str, Any]
 _MOST_BYTES = 1 << 30

@@ -5,7 +5,7 @@ import os
 import socket
 import stat
 
-from trajcache import locations
+from trajcache.endpoint import locations
 from trajcache.errors import Forbidden, InvalidInput, Unavailable
 
 _TCP_CONNECT_SECONDS = 10
@@ -101,7 +101,7 @@ class Endpoint:
             return address
         if self.store is None:
             raise Unavailable(f"no daemon listens at {self.address}")
-        from trajcache.launch import launch
+        from trajcache.endpoint.launch import launch
 
         return launch(self.store, self.find)
 

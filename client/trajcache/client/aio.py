@@ -14,13 +14,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
-from trajcache.client import Client
+from trajcache.client.blocking import Client
+from trajcache.client.handles import Branch, Branches, BranchHandle, Mount, MountHandle
+from trajcache.client.options import Target, Word
 from trajcache.connection import CancelScope, current_scope
-from trajcache.handles import Branch, Branches, BranchHandle, Mount, MountHandle
-from trajcache.options import Target, Word
 
 if TYPE_CHECKING:
-    from trajcache.aio_services import AsyncAdmin, AsyncFleet, AsyncRecords, AsyncSpace
+    from trajcache.client.services.aio import AsyncAdmin, AsyncFleet, AsyncRecords, AsyncSpace
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -202,25 +202,25 @@ class AsyncClient:
 
     @property
     def records(self) -> "AsyncRecords":
-        from trajcache.aio_services import AsyncRecords
+        from trajcache.client.services.aio import AsyncRecords
 
         return AsyncRecords(self.sync.records)
 
     @property
     def admin(self) -> "AsyncAdmin":
-        from trajcache.aio_services import AsyncAdmin
+        from trajcache.client.services.aio import AsyncAdmin
 
         return AsyncAdmin(self.sync.admin)
 
     @property
     def space(self) -> "AsyncSpace":
-        from trajcache.aio_services import AsyncSpace
+        from trajcache.client.services.aio import AsyncSpace
 
         return AsyncSpace(self.sync.space)
 
     @property
     def fleet(self) -> "AsyncFleet":
-        from trajcache.aio_services import AsyncFleet
+        from trajcache.client.services.aio import AsyncFleet
 
         return AsyncFleet(self.sync.fleet)
 

@@ -1,4 +1,4 @@
-"""The client. `trajcache.aio` wraps it for asyncio and trio; `trajcache.connection` says how to add a service."""
+"""The client. `aio` wraps it for asyncio and trio; `trajcache.connection` says how to add a service."""
 
 import io
 import os
@@ -9,19 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from msgspec.structs import replace
 
-from trajcache import results, wire
+from trajcache import wire
 from trajcache.actions import Reuse
-from trajcache.client_files import FileCalls
-from trajcache.client_services import OtherServices
-from trajcache.connection import Connection, error_of
-from trajcache.endpoint import Endpoint
-from trajcache.errors import InvalidInput, NotFound
-from trajcache.forking import branch_request, names_a_recipe, reuse_number
-from trajcache.handles import Branch, Branches, Mount
-from trajcache.history import Ending
-from trajcache.importing import OnProgress
-from trajcache.names import ProvenanceName, StateId
-from trajcache.options import (
+from trajcache.client import results
+from trajcache.client.files import FileCalls
+from trajcache.client.forking import branch_request, names_a_recipe, reuse_number
+from trajcache.client.handles import Branch, Branches, Mount
+from trajcache.client.importing import OnProgress
+from trajcache.client.options import (
     ActionOptions,
     OnOutput,
     StepOptions,
@@ -32,9 +27,22 @@ from trajcache.options import (
     set_options,
     target_text,
 )
-from trajcache.realizing import OnStep, RecipeSource, follow_realize, load_recipe, recipe_message, take_output
+from trajcache.client.realizing import (
+    OnStep,
+    RecipeSource,
+    follow_realize,
+    load_recipe,
+    recipe_message,
+    take_output,
+)
+from trajcache.client.results import Committed, Lookup, Realized, Result, trusted
+from trajcache.client.services import OtherServices
+from trajcache.connection import Connection, error_of
+from trajcache.endpoint import Endpoint
+from trajcache.errors import InvalidInput, NotFound
+from trajcache.history import Ending
+from trajcache.names import ProvenanceName, StateId
 from trajcache.recipe import Recipe
-from trajcache.results import Committed, Lookup, Realized, Result, trusted
 from trajcache.v1 import trajcache_pb2 as pb
 
 if TYPE_CHECKING:
@@ -323,7 +331,7 @@ class Client(FileCalls, OtherServices):
 
     def shutdown(self) -> bool:
         """Stop the daemon and wait until it is gone. Returns False, and starts none, if none was running."""
-        from trajcache.launch import shut_down
+        from trajcache.endpoint.launch import shut_down
 
         return shut_down(self.connection)
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from trajcache import wire
+from trajcache.client.importing import OnProgress, import_request, run_import
+from trajcache.client.options import OnOutput, Target, secret_values, target_text
+from trajcache.client.results import Realized, Result, StepFailed, result_of, state_and_content
 from trajcache.connection import Connection
-from trajcache.importing import OnProgress, import_request, run_import
 from trajcache.names import ProvenanceName
-from trajcache.options import OnOutput, Target, secret_values, target_text
 from trajcache.recipe import Recipe
-from trajcache.results import Realized, Result, StepFailed, result_of, state_and_content
 from trajcache.v1 import trajcache_pb2 as pb
 
 RecipeSource = Recipe | Mapping[str, Any] | str | os.PathLike[str]

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import IO, Literal
 
-from trajcache import results
+from trajcache.client import results
+from trajcache.client.host_files import pieces_of, replacing, write_pieces
+from trajcache.client.importing import OnProgress, import_request, run_import
+from trajcache.client.options import Target, Word, encoded, target_text
+from trajcache.client.results import Change, FileInfo, Imported, Result
 from trajcache.connection import Connection
 from trajcache.errors import InvalidInput
-from trajcache.host_files import pieces_of, replacing, write_pieces
-from trajcache.importing import OnProgress, import_request, run_import
 from trajcache.names import StateId
-from trajcache.options import Target, Word, encoded, target_text
 from trajcache.recipe import Times
-from trajcache.results import Change, FileInfo, Imported, Result
 from trajcache.v1 import trajcache_pb2 as pb
 from trajcache.wire import PIECE_BYTES
 

@@ -11,8 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
-from trajcache import settings
-from trajcache.endpoint import asked_settings, is_served, knock
+from trajcache.endpoint import asked_settings, is_served, knock, settings
 from trajcache.errors import Refused, Unavailable
 from trajcache.v1 import trajcache_pb2 as pb
 

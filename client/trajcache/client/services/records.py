@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from trajcache.client.options import ActionOptions, Target, Word, set_command, set_options, target_text
+from trajcache.client.results import Result
 from trajcache.connection import Connection
 from trajcache.errors import InvalidInput
-from trajcache.options import ActionOptions, Target, Word, set_command, set_options, target_text
 from trajcache.record_wire import body_message, record_of
 from trajcache.records import Body, Record
-from trajcache.results import Result
 from trajcache.v1 import records_pb2 as pb
 from trajcache.wire import MAX_MESSAGE_BYTES
 

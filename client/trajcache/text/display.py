@@ -1,4 +1,4 @@
-"""Values as text for people. `trajcache.quantities` reads what people type."""
+"""Values as text for people. `trajcache.text.quantities` reads what people type."""
 
 import re
 import time

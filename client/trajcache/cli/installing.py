@@ -9,11 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from trajcache.client.host_files import naming_errors, replacing
 from trajcache.errors import InvalidInput, Refused
-from trajcache.host_files import naming_errors, replacing
 
 UNIT = "trajcached.service"
-_SHIPPED = Path(__file__).with_name("systemd")
+_SHIPPED = Path(__file__).parent.with_name("systemd")
 _SHIPPED_COMMAND = "/usr/bin/env trajcached"
 
 

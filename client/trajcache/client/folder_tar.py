@@ -5,8 +5,8 @@ import stat
 import tarfile
 from collections.abc import Iterator
 
+from trajcache.client.host_files import chunks, naming_errors, walk
 from trajcache.errors import Refused
-from trajcache.host_files import chunks, naming_errors, walk
 
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,

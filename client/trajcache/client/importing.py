@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 
+from trajcache.client.host_files import chunks, naming_errors
+from trajcache.client.options import Word, encoded, host_path
+from trajcache.client.results import Imported, state_and_content
 from trajcache.connection import Connection
 from trajcache.errors import InvalidInput
-from trajcache.host_files import chunks, naming_errors
-from trajcache.options import Word, encoded, host_path
-from trajcache.results import Imported, state_and_content
 from trajcache.v1 import trajcache_pb2 as pb
 from trajcache.wire import PIECE_BYTES
 
@@ -56,7 +56,7 @@ def run_import(
 
 
 def _archive(path: bytes, rootfs: bool) -> Iterator[bytes]:
-    from trajcache.folder_tar import folder_tar
+    from trajcache.client.folder_tar import folder_tar
 
     pending = bytearray()
     for data in folder_tar(path, rootfs) if os.path.isdir(path) else chunks(path):

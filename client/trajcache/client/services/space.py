@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 from msgspec import Struct
 
+from trajcache.client.options import Target, target_text
 from trajcache.connection import Connection
 from trajcache.errors import InvalidInput
 from trajcache.names import StateId
-from trajcache.options import Target, target_text
 from trajcache.v1 import space_pb2 as pb
 
 M = TypeVar("M", bound=Message)

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from trajcache.actions import Reuse
+from trajcache.client.forking import branch_id
+from trajcache.client.options import StepOptions, Word
+from trajcache.client.results import Committed, FileInfo, LogEntry, Result
 from trajcache.errors import TrajCacheError
-from trajcache.forking import branch_id
 from trajcache.names import BranchId, StateId
-from trajcache.options import StepOptions, Word
-from trajcache.results import Committed, FileInfo, LogEntry, Result
 from trajcache.v1 import trajcache_pb2 as pb
 
 if TYPE_CHECKING:
-    from trajcache.client import Client
+    from trajcache.client.blocking import Client
 
 B = TypeVar("B")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from trajcache.client.options import Word
 from trajcache.errors import InvalidInput
-from trajcache.options import Word
 from trajcache.v1 import trajcache_pb2 as pb
 from trajcache.wire import PIECE_BYTES
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
+from trajcache.client.forking import names_a_recipe
+from trajcache.client.host_files import chunks, replacing
+from trajcache.client.options import Target, Word, target_text
+from trajcache.client.realizing import RecipeSource, load_recipe, recipe_message
 from trajcache.connection import Connection
-from trajcache.forking import names_a_recipe
-from trajcache.host_files import chunks, replacing
 from trajcache.names import StateId
-from trajcache.options import Target, Word, target_text
-from trajcache.realizing import RecipeSource, load_recipe, recipe_message
 from trajcache.recipe import Recipe
 from trajcache.v1 import fleet_pb2 as pb
 

@@ -1,0 +1,1 @@
+"""Text that people write (`documents`, `quantities`) and read (`display`)."""
