@@ -89,7 +89,7 @@ def _index(daemon: Daemon, scale: int) -> Times:
     daemon.stop()
     store = Store(daemon.store)
     ledger = Ledger(store)
-    table = ledger.table("evidence", Evidence)
+    table = ledger.table("evidence", Evidence, raw_names=True)
     [(_, evidence)] = table.scan()
     for _ in range(10 * scale):
         with ledger.change() as change:

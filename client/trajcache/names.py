@@ -21,7 +21,11 @@ class Name(str):
 
     @classmethod
     def from_raw(cls, raw: bytes) -> Self:
-        return cls(cls.prefix + raw.hex())
+        return cls(cls.spell(raw))
+
+    @classmethod
+    def spell(cls, raw: bytes) -> str:
+        return cls.prefix + raw.hex()
 
     @property
     def raw(self) -> bytes:
@@ -44,8 +48,8 @@ class StateId(Name):
     noun = "state id"
 
     @classmethod
-    def from_raw(cls, raw: bytes) -> Self:
-        return cls(f"{raw[:32].hex()}.{raw[32:].hex()}")
+    def spell(cls, raw: bytes) -> str:
+        return raw.hex(".", -32)
 
     @property
     def raw(self) -> bytes:
@@ -53,7 +57,12 @@ class StateId(Name):
 
     @property
     def content(self) -> ContentName:
-        return ContentName(self[:64])
+        return str.__new__(ContentName, self[:64])
+
+    @property
+    def stamp(self) -> bytes:
+        """Within one store it identifies the state, because it hashes the content too."""
+        return bytes.fromhex(self[65:])
 
 
 class ProvenanceName(Name):

@@ -54,9 +54,15 @@ def _touched(reader: Reader, parent: State, state: State) -> dict[bytes, int]:
 class Adoption:
     def __init__(self, ledger: Ledger, graph: Graph) -> None:
         self._graph = graph
-        self.candidates: Table[tuple[Candidate, ...]] = ledger.table("adoption", tuple[Candidate, ...])
+        self.candidates: Table[tuple[Candidate, ...]] = ledger.table(
+            "adoption", tuple[Candidate, ...], raw_names=True
+        )
         self._turns: WeakValueDictionary[bytes, threading.Lock] = WeakValueDictionary()
         self._turns_lock = threading.Lock()
+
+    def offered(self, parent: StateId, state: StateId) -> tuple[Candidate, ...]:
+        """The recorded states that have this state's content, and came from this parent."""
+        return self.candidates.get(_key(parent, state)) or ()
 
     @contextmanager
     def considering(
@@ -66,11 +72,10 @@ class Adoption:
 
         Steps that made the same content take turns here, so that siblings converge even when they run at once.
         """
-        key = _key(parent, own)
         with self._turns_lock:
-            turn = self._turns.setdefault(key, threading.Lock())
+            turn = self._turns.setdefault(_key(parent.id, own.id), threading.Lock())
         with turn:
-            for candidate in self.candidates.get(key) or ():
+            for candidate in self.offered(parent.id, own.id):
                 with self._graph.holding(candidate.state):
                     record = self._graph.states.get(candidate.state.raw)
                     if record and may_adopt(reader, parent, own, window, record.state, candidate.window):
@@ -79,11 +84,10 @@ class Adoption:
             yield None
 
     def offer(self, change: Change, parent: State, own: State, window: Window) -> None:
-        key = _key(parent, own)
-        kept = [each for each in self.candidates.get(key) or () if each.state.raw in self._graph.states]
+        kept = [each for each in self.offered(parent.id, own.id) if each.state.raw in self._graph.states]
         if len(kept) < _MOST_CANDIDATES:
-            change.put(self.candidates, key, (*kept, Candidate(own.id, window)))
+            change.put(self.candidates, _key(parent.id, own.id), (*kept, Candidate(own.id, window)))
 
 
-def _key(parent: State, state: State) -> bytes:
-    return parent.id.raw + state.id.content.raw
+def _key(parent: StateId, state: StateId) -> bytes:
+    return parent.stamp + state.content.raw

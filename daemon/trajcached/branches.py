@@ -91,9 +91,9 @@ class Branches:
     def __init__(self, ledger: Ledger, events: Events, actions: Table[Action]) -> None:
         self._events = events
         self._actions = actions
-        self.cohorts: Table[Cohort] = ledger.table("cohorts", Cohort)
-        self.changed: Table[Branch] = ledger.table("branches", Branch)
-        self.steps: Table[_StepRow] = ledger.table("steps", _StepRow)
+        self.cohorts: Table[Cohort] = ledger.table("cohorts", Cohort, raw_names=True)
+        self.changed: Table[Branch] = ledger.table("branches", Branch, raw_names=True)
+        self.steps: Table[_StepRow] = ledger.table("steps", _StepRow, raw_names=True)
         # The number of the step at which a branch first took an action from a state.
         self.tried: Table[int] = ledger.table("tried", int)
 
@@ -230,5 +230,4 @@ class Branches:
 
 
 def _attempt(branch_id: BranchId, state_id: StateId, action_digest: bytes) -> bytes:
-    # The stamp alone identifies a state: it hashes the content too.
-    return branch_id.raw + state_id.raw[32:] + action_digest[:16]
+    return branch_id.raw + state_id.stamp + action_digest[:16]

@@ -50,8 +50,8 @@ def check_tag(tag: str) -> None:
 
 class Graph:
     def __init__(self, ledger: Ledger) -> None:
-        self.states: Table[StateRecord] = ledger.table("states", StateRecord)
-        self.first_by_content: Table[StateId] = ledger.table("contents", StateId)
+        self.states: Table[StateRecord] = ledger.table("states", StateRecord, raw_names=True)
+        self.first_by_content: Table[StateId] = ledger.table("contents", StateId, raw_names=True)
         self.tags: Table[StateId] = ledger.table("tags", StateId)
         self.pins: Table[StateId] = ledger.table("pins", StateId)
         # A held state is kept from eviction. Check that it is present after `hold`, not before.

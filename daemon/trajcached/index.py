@@ -33,8 +33,8 @@ class Index:
     ) -> None:
         self._store, self._graph, self._events, self._quarantine = store, graph, events, quarantine
         self.actions: Table[Action] = ledger.table("actions", Action)
-        self.executions: Table[Execution] = ledger.table("executions", Execution)
-        self.evidence: Table[Evidence] = ledger.table("evidence", Evidence)
+        self.executions: Table[Execution] = ledger.table("executions", Execution, raw_names=True)
+        self.evidence: Table[Evidence] = ledger.table("evidence", Evidence, raw_names=True)
         # Goes up whenever something that was a hit may have stopped being one.
         self.generation = 0
         # The stores whose word counts. This one is the empty string.

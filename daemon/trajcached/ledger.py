@@ -9,11 +9,12 @@ import heapq
 import threading
 from collections.abc import Callable, Iterator
 from itertools import groupby, islice
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
+from trajcache.names import Name
 from trajcached.journal import Journal
 from trajfs.store import Store
 
@@ -23,12 +24,17 @@ Writes = dict[tuple[str, bytes], bytes | None]
 _SCAN_PAGE = 1000
 _SERIAL, _SEQUENCE = ("meta", b"serial"), ("meta", b"sequence")
 _encode = msgspec.msgpack.Encoder(enc_hook=str).encode
+_encode_raw = msgspec.msgpack.Encoder(enc_hook=attrgetter("raw")).encode
 _decode_record = msgspec.msgpack.Decoder(tuple[int, Writes]).decode
 
 
-def _decode_name(kind: type[str], text: str) -> str:
-    # Names were checked when they were made.
+# Names were checked when they were made, so these two skip the check.
+def _name_from_text(kind: type[Name], text: str) -> Name:
     return str.__new__(kind, text)
+
+
+def _name_from_raw(kind: type[Name], raw: bytes) -> Name:
+    return str.__new__(kind, kind.spell(raw))
 
 
 def number_key(number: int) -> bytes:
@@ -37,12 +43,17 @@ def number_key(number: int) -> bytes:
 
 
 class Table(Generic[V]):
-    """Values by key. Reads need no lock and see every finished change; writes go through a Change."""
+    """Values by key. Reads need no lock and see every finished change; writes go through a Change.
 
-    def __init__(self, ledger: "Ledger", name: str, shape: Any) -> None:
+    `raw_names` halves the size of names. It suits a shape in which no field typed `str` is ever given one.
+    """
+
+    def __init__(self, ledger: "Ledger", name: str, shape: Any, raw_names: bool) -> None:
         self.name = name
         self._ledger = ledger
-        self.decode: Callable[[bytes], V] = msgspec.msgpack.Decoder(shape, dec_hook=_decode_name).decode
+        self.encode: Callable[[V], bytes] = _encode_raw if raw_names else _encode
+        hook = _name_from_raw if raw_names else _name_from_text
+        self.decode: Callable[[bytes], V] = msgspec.msgpack.Decoder(shape, dec_hook=hook).decode
 
     def get(self, key: bytes) -> V | None:
         data = self._ledger.read((self.name, key))
@@ -89,7 +100,7 @@ class Change:
             self._ledger.lock.release()
 
     def put(self, table: Table[V], key: bytes, value: V) -> None:
-        self.writes[table.name, key] = _encode(value)
+        self.writes[table.name, key] = table.encode(value)
 
     def delete(self, table: Table[V], key: bytes) -> None:
         self.writes[table.name, key] = None
@@ -120,9 +131,9 @@ class Ledger:
         self.observer: Callable[[Writes], None] | None = None
         self._recover()
 
-    def table(self, name: str, shape: Any) -> Table[Any]:
+    def table(self, name: str, shape: Any, *, raw_names: bool = False) -> Table[Any]:
         self._handle(name)
-        return Table(self, name, shape)
+        return Table(self, name, shape, raw_names)
 
     def change(self) -> Change:
         return Change(self)

@@ -64,10 +64,8 @@ class Consultation:
         for candidate in (candidate for claim in said.values() for candidate in claim.candidates):
             with node.ledger.change() as change:
                 parent, own = (node.graph.states.get(each.raw) for each in (evidence.parent, candidate.state))
-                offered = node.recorder.adoption.candidates.get(
-                    evidence.parent.raw + candidate.state.content.raw
-                )
-                if parent and own and candidate not in (offered or ()):
+                offered = node.recorder.adoption.offered(evidence.parent, candidate.state)
+                if parent and own and candidate not in offered:
                     node.recorder.adoption.offer(change, parent.state, own.state, candidate.window)
 
     def name(self, name: ProvenanceName) -> None:

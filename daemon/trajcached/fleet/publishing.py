@@ -104,10 +104,7 @@ class Publisher:
             candidates = tuple(
                 candidate
                 for track in tracks
-                for candidate in node.recorder.adoption.candidates.get(
-                    evidence.parent.raw + track.state.content.raw
-                )
-                or ()
+                for candidate in node.recorder.adoption.offered(evidence.parent, track.state)
                 if candidate.state == track.state
             )
             own = replace(evidence, tracks=tracks, unreusable="", disputes=())
