@@ -3,27 +3,20 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
-
-import lmdb
 
 from benchmarks import inputs
 from benchmarks.harness import Row, verdict
 from tests.daemons import Daemon
+from trajfs.store import Store
 
 
 def used_bytes(daemon: Daemon) -> int:
     """The pages that the store's tables occupy."""
     time.sleep(1.2)  # until the journal has been flushed
-    with lmdb.open(str(daemon.store), readonly=True, max_dbs=128, lib_version=0) as env:
-        with env.begin() as txn:
-            names = list(txn.cursor().iternext(values=False))
-        tables = [env.open_db(name, create=False) for name in names]
-        with env.begin() as txn:
-            stats = [txn.stat(table) for table in tables]
-    return sum(
-        (each["branch_pages"] + each["leaf_pages"] + each["overflow_pages"]) * each["psize"] for each in stats
-    )
+    with closing(Store(daemon.store, readonly=True)) as store:
+        return sum(store.table_bytes().values())
 
 
 def memory_bytes(pid: int) -> int:
@@ -37,6 +30,7 @@ def memory_bytes(pid: int) -> int:
 def rows() -> Iterator[Row]:
     cases = (
         ("a Debian image", inputs.image(), True, "/src/note", 8),
+        ("a Debian image, four folders deep", inputs.image(), True, "/src/django/db/models/note", 8),
         ("a folder of 100,000 files", inputs.many_files(1, 100_000), False, "d0/note", 32),
     )
     for label, folder, rootfs, path, target in cases:

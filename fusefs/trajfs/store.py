@@ -3,11 +3,11 @@
 import errno
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Protocol, Self
 from weakref import WeakSet
@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from trajcache.errors import Damaged, LimitExceeded, Refused
+from trajfs import patches
 from trajfs.keyset import KeySet
 from trajfs.objects import DIGEST_BYTES, FORMAT_VERSION, Entry, Kind, Listing
 
@@ -75,6 +76,8 @@ class Store:
             lib_version=0,
         )
         self.objects = self.env.open_db(b"objects", create=not readonly)
+        if not readonly:
+            self._patches = patches.Patches(self.env, self.objects)
         # Given the key of an absent object, tries to bring it into the store.
         self.fetch_missing: Callable[[bytes], None] | None = None
         # Whether a remote is known to have the object with this key, so that its absence here is no damage.
@@ -106,7 +109,15 @@ class Store:
     def peek(self, key: bytes) -> bytes | None:
         """What lies under a key now, unchecked and never fetched."""
         with self.env.begin(db=self.objects) as txn:
-            return txn.get(key)
+            stored = txn.get(key)
+            if stored and (base := patches.base_of(key, stored)):
+                return patches.apply(stored, txn.get(base))
+            return stored
+
+    def stored_size(self, key: bytes) -> int:
+        """Less than the object's own size, if it is stored as a patch."""
+        with self.env.begin(db=self.objects, buffers=True) as txn:
+            return len(txn.get(key, b""))
 
     def peek_sound(self, key: bytes) -> bytes | None:
         """Like `peek`, but a damaged object counts as absent."""
@@ -172,16 +183,23 @@ class Store:
             if path.stat().st_size > used:
                 os.truncate(path, used)
 
-    def delete(self, keys: Collection[bytes]) -> None:
+    def delete(self, keys: Collection[bytes], *, spare_bases: bool = False) -> list[bytes]:
+        """Gives the keys that were spared because a patch needs them."""
+        spared = []
         self.deletions += 1
         with self.writing() as txn:
             for key in keys:
-                txn.delete(key, db=self.objects)
+                if spare_bases and self._patches.is_base(txn, key):
+                    spared.append(key)
+                else:
+                    self._patches.forget(txn, key)
+                    txn.delete(key, db=self.objects)
         self.deletions += 1
+        return spared
 
     @contextmanager
-    def sweeping(self) -> Iterator[Callable[[list[bytes]], int]]:
-        """Gives a function that deletes objects and counts them. One sweep runs at a time.
+    def sweeping(self) -> Iterator[Callable[[Iterable[list[bytes]]], int]]:
+        """Gives a function that deletes pages of objects and counts them. One sweep runs at a time.
 
         It spares whatever a batch has claimed, if that batch was open at any moment since the sweep began.
         So all that the caller must spare is what was named when the sweep began.
@@ -194,13 +212,18 @@ class Store:
                 for at in range(0, len(keys), _KEY_BYTES):
                     claimed.add(keys[at : at + _KEY_BYTES])
 
-        def delete_unclaimed(keys: list[bytes]) -> int:
-            see_claims()
-            with self._claims_lock:
+        def delete_unclaimed(pages: Iterable[list[bytes]]) -> int:
+            count = 0
+            # They get a second turn, after the patches that needed them may have gone.
+            bases: list[bytes] = []
+            for keys in filter(None, chain(pages, [bases])):
                 see_claims()
-                if doomed := [key for key in keys if key not in claimed]:
-                    self.delete(doomed)
-            return len(doomed)
+                with self._claims_lock:
+                    see_claims()
+                    if doomed := [key for key in keys if key not in claimed]:
+                        bases += (spared := self.delete(doomed, spare_bases=True))
+                        count += len(doomed) - len(spared)
+            return count
 
         with self._claims_lock:
             unseen = self._unseen_claims = [keys for batch in self._claimants for keys in batch.claims]
@@ -235,6 +258,7 @@ class Batch:
         self.store = store
         self._pending: dict[bytes, bytes] = {}
         self._pending_bytes = 0
+        self._replaced: dict[bytes, bytes] = {}
         self._spilling: dict[bytes, bytes] = {}
         self._spill: Future[None] | None = None
         self.claims: list[bytes] = []
@@ -248,14 +272,17 @@ class Batch:
             wait([self._spill])
         self.claims = []
 
-    def put(self, kind: Kind, data: bytes) -> bytes:
+    def put(self, kind: Kind, data: bytes, replaces: bytes = b"") -> bytes:
+        """`replaces` is the digest of the tree object that this is a new version of."""
         digest = kind.digest(data)
+        if replaces:
+            self._replaced[kind.letter + digest] = kind.letter + replaces
         self._pending[kind.letter + digest] = data
         self._pending_bytes += len(data)
         if self._pending_bytes > _SPILL_BYTES:
             self._finish_spill()
             self._spilling = self._pending
-            self._spill = self.store._spills.submit(self._write, self._spilling)
+            self._spill = self.store._spills.submit(self._write, self._spilling, self._replaced)
             self.discard()
         return digest
 
@@ -275,20 +302,22 @@ class Batch:
         """Store the objects durably."""
         self._finish_spill()
         if self._pending:
-            self._write(self._pending)
+            self._write(self._pending, self._replaced)
             self.discard()
 
     def discard(self) -> None:
         """Drop the objects that have not been stored yet."""
-        self._pending = {}
+        self._pending, self._replaced = {}, {}
         self._pending_bytes = 0
 
     def _unwritten(self, key: bytes) -> bytes | None:
         return self._pending.get(key) or self._spilling.get(key)
 
-    def _write(self, objects: dict[bytes, bytes]) -> None:
+    def _write(self, objects: dict[bytes, bytes], replaced: dict[bytes, bytes]) -> None:
         self.store._claim(self, objects)
         with self.store.writing() as txn, txn.cursor(self.store.objects) as cursor:
+            for key, older in replaced.items():
+                self.store._patches.put(txn, key, objects[key], older)
             cursor.putmulti(objects.items(), overwrite=False)
 
     def _finish_spill(self) -> None:

@@ -10,8 +10,7 @@ from trajcache.hashing import Domain
 from trajfs.objects import Entry, Kind, Listing
 from trajfs.store import Batch, Fork, Leaf, Reader
 
-# A step rewrites a leaf for each folder above a file, and LMDB gives one of over 2 KB a page of its own.
-LEAF_NAMES = 16
+LEAF_NAMES = 32
 _MAX_SYMLINKS = 40
 _EMPTY = Listing()
 _NAME = Domain("directory name").of_bytes
@@ -113,21 +112,21 @@ def update(batch: Batch, listing: Listing, changes: Mapping[bytes, Entry | None]
     if isinstance(node, Leaf):
         merged = {name: entry for name, entry in {**node.entries, **changes}.items() if entry is not None}
         if len(merged) <= LEAF_NAMES:
-            return _put(batch, Leaf(dict(sorted(merged.items()))))
+            return _put(batch, Leaf(dict(sorted(merged.items()))), listing)
         node, changes = Fork((_EMPTY,) * 16), merged
     by_slot: dict[int, dict[bytes, Entry | None]] = defaultdict(dict)
     for name, entry in changes.items():
         by_slot[slot_of(name, depth)][name] = entry
     parts = tuple(update(batch, part, by_slot[slot], depth + 1) for slot, part in enumerate(node.parts))
     if sum(part.names for part in parts) > LEAF_NAMES:
-        return _put(batch, Fork(parts))
-    return _put(batch, Leaf(dict(sorted(pair for part in parts for pair in entries(batch, part)))))
+        return _put(batch, Fork(parts), listing)
+    return _put(batch, Leaf(dict(sorted(pair for part in parts for pair in entries(batch, part)))), listing)
 
 
-def _put(batch: Batch, node: Leaf | Fork) -> Listing:
+def _put(batch: Batch, node: Leaf | Fork, old: Listing) -> Listing:
     if isinstance(node, Leaf) and not node.entries:
         return _EMPTY
-    return describe(node, batch.put(Kind.TREE, encode(node)))
+    return describe(node, batch.put(Kind.TREE, encode(node), old.node))
 
 
 def describe(node: Leaf | Fork, digest: bytes) -> Listing:

@@ -101,11 +101,11 @@ def test_a_sweep_spares_what_batches_claim_and_nothing_else(store):
             with store.batch() as late:
                 put(late, b"again")
                 assert late.keep([kept])
-            assert delete_unclaimed(all_keys(store)) == 1
+            assert delete_unclaimed(store.key_pages()) == 1
             assert not early.keep([garbage])
     assert set(all_keys(store)) == {spilled, again, kept}
     with store.sweeping() as delete_unclaimed:
-        assert delete_unclaimed(all_keys(store)) == 3
+        assert delete_unclaimed(store.key_pages()) == 3
 
 
 def test_an_import_claims_the_chunks_that_its_cache_lets_it_skip(store, folder, tmp_path, monkeypatch):
@@ -122,7 +122,7 @@ def test_an_import_claims_the_chunks_that_its_cache_lets_it_skip(store, folder, 
         state, chunks_put = import_folder(batch)
         assert not chunks_put
         with store.sweeping() as delete_unclaimed:
-            delete_unclaimed(all_keys(store))
+            delete_unclaimed(store.key_pages())
         batch.commit()
     assert store.has_all(reached(store, reach.of_state(state)))
 

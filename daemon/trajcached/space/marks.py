@@ -67,7 +67,7 @@ class Marks:
         for ref, data in found:
             self.visits += 1
             if data is not None:
-                total += footprint(len(data))
+                total += footprint(store.stored_size(ref.key))
             # Asking LMDB for a chunk's length would read the chunk from disk.
             elif ref.is_chunk and (store.fetch_missing is None or store.has_all([ref.key])):
                 total += footprint(ref.span)

@@ -37,4 +37,4 @@ def sweep(node: Node, notes: Notes, pace: Pace, thinned: Container[bytes]) -> in
         for execution in graph.reading.held():
             marks.whole(output_refs(execution))
         pages = ([key for key in pace(page) if key not in marks] for page in store.key_pages())
-        return sum(delete_unclaimed(garbage) for garbage in pages if garbage)
+        return delete_unclaimed(pages)

@@ -15,7 +15,7 @@ from trajcache.names import BranchId, StateId
 from trajcached.graph import Graph, StateRecord
 from trajcached.ledger import Ledger
 from trajcached.space.receipts import output_refs
-from trajfs import reach
+from trajfs import patches, reach
 from trajfs.keyset import KeySet
 from trajfs.store import Store
 
@@ -92,23 +92,29 @@ class Rig:
         assert not self.rows("states")
 
     def assert_sound_and_tight(self):
-        """Every object that is needed is there, and no other."""
+        """Every object that is needed is there, and no other but the bases of patches."""
         self.space.gc()
         assert self.space.fsck().problems == ()
         objects, needed = self.rows("objects"), set()
 
+        def read(key):
+            if base := patches.base_of(key, objects[key]):
+                needed.add(base)
+                return patches.apply(objects[key], objects[base])
+            return objects[key]
+
         def need(refs, contents=True):
-            needed.update(
-                ref.key for ref, _ in reach.walk(objects.get, refs, KeySet().add, contents=contents)
-            )
+            needed.update([ref.key for ref, _ in reach.walk(read, refs, KeySet().add, contents=contents)])
 
         for row in self.rows("states").values():
-            record = msgspec.msgpack.decode(row, type=StateRecord, dec_hook=lambda kind, text: kind(text))
+            record = msgspec.msgpack.decode(
+                row, type=StateRecord, dec_hook=lambda kind, raw: kind.from_raw(raw)
+            )
             need(reach.of_state(record.state, contents=not record.evicted), not record.evicted)
         for row in self.rows("executions").values():
             need(
                 output_refs(
-                    msgspec.msgpack.decode(row, type=Execution, dec_hook=lambda kind, text: kind(text))
+                    msgspec.msgpack.decode(row, type=Execution, dec_hook=lambda kind, raw: kind.from_raw(raw))
                 )
             )
         assert set(objects) == needed

@@ -1,0 +1,70 @@
+"""A rewritten tree object is stored as its difference from an older one, its base.
+
+A step that changes one file rewrites a node or two for each folder above it, and nearly all of each node stays
+the same. Only the bytes on disk differ: the object's key and what a reader gets are those of the whole node.
+"""
+
+import zlib
+from contextlib import suppress
+
+import lmdb
+
+from trajfs.objects import DIGEST_BYTES, Kind
+
+_TREE = Kind.TREE.letter
+# MessagePack never uses this byte, so no whole node starts with it.
+_MARK = b"\xc1"
+_HEAD_BYTES = len(_MARK) + DIGEST_BYTES
+_RAW_DEFLATE = -15
+_SMALLEST_BYTES = 256
+
+
+def base_of(key: bytes, stored: bytes) -> bytes | None:
+    """The key of the base, if these stored bytes are a patch."""
+    is_patch = stored.startswith(_MARK) and key.startswith(_TREE)
+    return _TREE + stored[len(_MARK) : _HEAD_BYTES] if is_patch else None
+
+
+def apply(patch: bytes, base: bytes | None) -> bytes:
+    """A patch that cannot be applied comes back as it is, and so fails its digest like any damaged object."""
+    if base:
+        with suppress(zlib.error):
+            return zlib.decompressobj(_RAW_DEFLATE, base).decompress(patch[_HEAD_BYTES:])
+    return patch
+
+
+class Patches:
+    """Works inside the caller's write transaction, so a base cannot go while a patch is made for it."""
+
+    def __init__(self, env: lmdb.Environment, objects: lmdb._Database) -> None:
+        self._objects = objects
+        self._uses = env.open_db(b"patch bases")
+
+    def put(self, txn: lmdb.Transaction, key: bytes, data: bytes, like: bytes) -> None:
+        """Store a node as a patch, if it is new and that halves it. `like` is the key of the node it replaces."""
+        if len(data) < _SMALLEST_BYTES or not (base := txn.get(like, db=self._objects)):
+            return
+        # A base is always whole, so that a read costs two lookups however long the history.
+        if older := base_of(like, base):
+            like, base = older, txn.get(older, b"", db=self._objects)
+        if Kind.TREE.digest(base) != like[1:]:
+            return
+        deflater = zlib.compressobj(wbits=_RAW_DEFLATE, memLevel=4, zdict=base)
+        patch = _MARK + like[1:] + deflater.compress(data) + deflater.flush()
+        if len(patch) <= len(data) // 2 and txn.put(key, patch, overwrite=False, db=self._objects):
+            txn.put(_use(like, key), b"", db=self._uses)
+
+    def is_base(self, txn: lmdb.Transaction, key: bytes) -> bool:
+        if not key.startswith(_TREE):
+            return False
+        with txn.cursor(self._uses) as cursor:
+            return cursor.set_range(prefix := _use(key, b"")) and cursor.key().startswith(prefix)
+
+    def forget(self, txn: lmdb.Transaction, key: bytes) -> None:
+        """Call before an object is deleted."""
+        if key.startswith(_TREE) and (base := base_of(key, txn.get(key, b"", db=self._objects))):
+            txn.delete(_use(base, key), db=self._uses)
+
+
+def _use(base: bytes, patch: bytes) -> bytes:
+    return base[1:17] + patch[1:17]
