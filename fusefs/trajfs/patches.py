@@ -40,7 +40,7 @@ class Patches:
         self._objects = objects
         self._uses = env.open_db(b"patch bases")
 
-    def put(self, txn: lmdb.Transaction, key: bytes, data: bytes, like: bytes) -> None:
+    def put(self, txn: "lmdb.Transaction[bytes]", key: bytes, data: bytes, like: bytes) -> None:
         """Store a node as a patch, if it is new and that halves it. `like` is the key of the node it replaces."""
         if len(data) < _SMALLEST_BYTES or not (base := txn.get(like, db=self._objects)):
             return
@@ -54,13 +54,13 @@ class Patches:
         if len(patch) <= len(data) // 2 and txn.put(key, patch, overwrite=False, db=self._objects):
             txn.put(_use(like, key), b"", db=self._uses)
 
-    def is_base(self, txn: lmdb.Transaction, key: bytes) -> bool:
+    def is_base(self, txn: "lmdb.Transaction[bytes]", key: bytes) -> bool:
         if not key.startswith(_TREE):
             return False
         with txn.cursor(self._uses) as cursor:
             return cursor.set_range(prefix := _use(key, b"")) and cursor.key().startswith(prefix)
 
-    def forget(self, txn: lmdb.Transaction, key: bytes) -> None:
+    def forget(self, txn: "lmdb.Transaction[bytes]", key: bytes) -> None:
         """Call before an object is deleted."""
         if key.startswith(_TREE) and (base := base_of(key, txn.get(key, b"", db=self._objects))):
             txn.delete(_use(base, key), db=self._uses)

@@ -61,7 +61,7 @@ def written_bytes(folder: Path) -> int:
 
 
 class _Unstored(Batch):
-    def put(self, kind: Kind, data: bytes) -> bytes:
+    def put(self, kind: Kind, data: bytes, replaces: bytes = b"") -> bytes:
         return kind.digest(data)
 
 
