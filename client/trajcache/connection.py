@@ -12,7 +12,6 @@ A request that may have reached the daemon is never sent again.
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -23,6 +22,7 @@ from google.protobuf.message import Message
 from trajcache import errors
 from trajcache.call import Call, Ended
 from trajcache.endpoint import Endpoint, asked_settings
+from trajcache.idle_pipes import IdlePipes
 from trajcache.v1 import trajcache_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -46,8 +46,6 @@ _OPTIONS = (
 # gRPC's words for a call that never had a connection, so that nothing of it was sent.
 _NEVER_CONNECTED = "failed to connect to all addresses"
 _RECONNECT_SECONDS = 3
-# Each open pipe holds one of the daemon's threads.
-_MOST_IDLE_PIPES = 64
 
 
 def error_of(failure: pb.Failure) -> errors.TrajCacheError:
@@ -94,7 +92,7 @@ class Connection:
         self._address = ""
         self._channels: dict[str, grpc.Channel] = {}
         self._metadata: tuple[tuple[str, str], ...] | None = None
-        self._idle: deque[Call] = deque(maxlen=_MOST_IDLE_PIPES)
+        self._idle = IdlePipes()
         self._process = 0
         self._closed = False
         self._compares_settings = True
@@ -147,7 +145,8 @@ class Connection:
         scope = current_scope.get()
         deadline = 0.0
         while True:
-            pipe = self._take_pipe()
+            self._check_usable()
+            pipe = self._idle.take() or self._begin("Pipe")
             try:
                 if scope is not None:
                     scope.watch(pipe)
@@ -164,7 +163,7 @@ class Connection:
                 if not isinstance(error, Ended):
                     raise
                 deadline = self._prepare_retry(error, deadline)
-        self._idle.append(pipe)
+        self._idle.put(pipe)
         if response.HasField("failure"):
             raise error_of(response.failure)
         return response
@@ -194,15 +193,6 @@ class Connection:
                 deadline = self._prepare_retry(ended, deadline)
             finally:
                 call.close()
-
-    def _take_pipe(self) -> Call:
-        self._check_usable()
-        try:
-            while not (pipe := self._idle.pop()).is_open():
-                pass
-        except IndexError:
-            return self._begin("Pipe")
-        return pipe
 
     def _prepare_retry(self, ended: Ended, deadline: float) -> float:
         """Raise our error for gRPC's, unless nothing was sent and the daemon is there again."""

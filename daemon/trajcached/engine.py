@@ -125,6 +125,7 @@ class Engine:
         await self.make_present(rollout.head)
         with transcript or self.transcript(call.secrets) as output:
             async with self.turns.taking(rollout.group):
+                rollout.admit()
                 return await in_thread(lambda stop: self._executor.run(rollout, call, miss, output, stop))
 
     async def wind_down(self, rollout: Rollout, *, only_if_quiet: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -56,6 +57,8 @@ class Rollout:
         self.box: Box | None = None
         # Set while a command runs.
         self.interruption: Stop | None = None
+        # Asked when a command's turn has come. Raises to refuse it.
+        self.admit: Callable[[], None] = lambda: None
         self.keeps_processes = purpose in ("branch", "recipe", "replay")
         self.keeps_entropy_writes = purpose in ("branch", "replay")
         # Rollouts of one group share a place in the queue for sandboxes.

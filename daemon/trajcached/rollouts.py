@@ -84,8 +84,8 @@ class Rollouts:
 
     async def exec(self, target: Target, call: Call, transcript: Transcript) -> Taken:
         async with self.entered(target) as rollout:
-            if rollout.keeps_processes and not rollout.box and len(self.boxes) >= self._most_live:
-                raise self._too_many_live()
+            if rollout.keeps_processes and not rollout.box:
+                rollout.admit = self._need_room
             self._stepping[branch_id := rollout.branch.record.id] = rollout
             try:
                 return await self._engine.step(rollout, call, transcript), rollout.branch
@@ -144,8 +144,7 @@ class Rollouts:
         cohort = self._branches.plan(point, count, reuse, lifetime_seconds)
         if point.live_since is None:
             return self.fork_plain(cohort)
-        if len(self.boxes) + count > self._most_live:
-            raise self._too_many_live()
+        self._need_room(count)
         boxes: dict[BranchId, Box | None] = {}
         flaws = [cohort.first.record.inexact]
 
@@ -222,11 +221,12 @@ class Rollouts:
                 self._branches.save(change, branch)
         return branch
 
-    def _too_many_live(self) -> LimitExceeded:
-        return LimitExceeded(
-            f"{len(self.boxes)} branches have running processes, and limits.live_branches is {self._most_live}; "
-            "release some"
-        )
+    def _need_room(self, count: int = 1) -> None:
+        if len(self.boxes) + count > self._most_live:
+            raise LimitExceeded(
+                f"{len(self.boxes)} branches have running processes, and limits.live_branches is "
+                f"{self._most_live}; release some"
+            )
 
 
 async def _close(boxes: Iterable[Box | None]) -> None:

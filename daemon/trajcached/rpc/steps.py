@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from itertools import zip_longest
 
 import grpc
 
@@ -13,7 +14,7 @@ from trajcache.v1 import trajcache_pb2 as pb
 from trajcached.calls import Call
 from trajcached.derivations import REUSABLE
 from trajcached.graph import check_tag
-from trajcached.outputs import Transcript, read_output
+from trajcached.outputs import Transcript, read_output, stream_output
 from trajcached.recipes import Plan, Progress, Realized
 from trajcached.rollout import Outcome
 from trajcached.rollouts import Taken
@@ -131,20 +132,11 @@ class StepCalls(CallGroup):
         """The stored output that a follower of its transcript has not had."""
         if execution.stdout.blob or execution.stderr.blob:
             with self.node.graph.reading.holding(execution):
-                yield from self._stored_pieces(execution, *taken)
+                stdout = stream_output(self.node.store, execution.stdout, taken[0])
+                stderr = stream_output(self.node.store, execution.stderr, taken[1])
+                yield from zip_longest(stdout, stderr, fillvalue=b"")
         else:
             yield execution.stdout.inline[taken[0] :], execution.stderr.inline[taken[1] :]
-
-    def _stored_pieces(
-        self, execution: Execution, stdout_at: int, stderr_at: int
-    ) -> Iterator[tuple[bytes, bytes]]:
-        store = self.node.store
-        while stdout_at < execution.stdout.size or stderr_at < execution.stderr.size:
-            yield (
-                read_output(store, execution.stdout, stdout_at, wire.PIECE_BYTES),
-                read_output(store, execution.stderr, stderr_at, wire.PIECE_BYTES),
-            )
-            stdout_at, stderr_at = stdout_at + wire.PIECE_BYTES, stderr_at + wire.PIECE_BYTES
 
     def _exec(self, request: pb.ExecRequest, caller: Caller) -> Iterator[pb.ExecResponse]:
         self.refuse_if_stopping()

@@ -178,3 +178,12 @@ def test_a_replay_cannot_repeat_a_put_into_an_entropy_region(client):
     with pytest.raises(Refused, match=r"step 2 differed .*entropy region"):
         branch.fork()
     client.release(branch)
+
+
+def test_steps_that_queued_together_cannot_pass_the_limit_on_live_branches(start_daemon):
+    client = start_daemon(config="[limits]\nlive_branches = 2\nrunning_steps = 1").client()
+    command = f"sleep 0.1; {Gate().sleep} &"
+    with ThreadPoolExecutor(6) as pool:
+        steps = [pool.submit(each.sh, command, reuse="never") for each in client.branch(workspace(client), 6)]
+    assert sum(isinstance(step.exception(), LimitExceeded) for step in steps) == 4
+    assert client.admin.stats().live_branches == 2
