@@ -1,5 +1,7 @@
 """Which commands evidently read the clock or draw random numbers."""
 
+import cProfile
+import pstats
 from random import Random
 
 import pytest
@@ -70,7 +72,49 @@ perl -e 'print time'
 awk 'BEGIN { srand(); print rand() }'
 sqlite3 db "select datetime('now')"
 sqlite3 db 'SELECT * FROM t ORDER BY RANDOM()'
+echo $((RANDOM % ${#names[@]}))
+echo $(( RANDOM % $(wc -l <f) ))
+echo $(( ((RANDOM)) ))
+echo $(( $(date +%s) / 3600 ))
+echo "${coin[RANDOM % 2]}"
+echo ${letters:RANDOM%26:1}
+echo $[RANDOM % 2]
+let x=RANDOM%2
+declare -i x=SECONDS
+[[ RANDOM -gt 16383 ]]
+((date) )
+echo $'it\'s'; date
+sh -c $'ls\ndate'
+function f { date; }; f
+trap date EXIT
+find . -mmin -5
+find . -newermt '1 hour ago'
+find . -exec ls {} \; -exec date \;
+git log --since=1.hour
+git log --format='%h %ar'
+jq -n 'now | floor'
+timeout --signal KILL 5 date
+sudo --preserve-env date
+uv run --with numpy python -c 'import time; print(time.time())'
+conda run -n base date
+flock lock date
+bash -Eec date
+echo date > f; sh f
+echo 'ls; date +%F' | tee f; . ./f
+printf '#!/bin/sh\ndate\n' >f; chmod +x f; ./f
+python3 -c 'import random as r; print(r.randint(0, 1))'
+python3 -c 'import torch; print(torch.rand(1) > .5)'
+python3 -c 'import time; print(time.strftime("%A, %B"))'
+python3 -c 'import os; os.system("date +%F")'
+node -p '(new Date).getHours()'
+ruby -e 'puts [1, 2].sample'
+php -r 'echo date("H");'
 """.strip().splitlines(),
+    "echo $((1 << ${n}))\ndate",
+    "bash -euo pipefail <<EOF\ndate\nEOF",
+    "bash -c 'cd src && python3 -' <<EOF\nimport time; time.time()\nEOF",
+    "cat >/tmp/f.py <<'EOF'\nimport random\nprint(random.random() < .9)\nEOF\ncd /tmp && python3 f.py",
+    "cat <<'EOF' >f\n#!/usr/bin/env python3\nimport time; time.time()\nEOF\n./f",
     "ls\ndate",
     "ls \\\n && date",
     "cat >f <<EOF\n$(date)\nEOF",
@@ -110,6 +154,13 @@ python3 -c 'import random; random.seed(1); print(random.random())'
 awk '{ print $1 }' time.log
 sqlite3 db 'select date from t'
 bash date.sh
+echo $((time + date))
+echo "${x:-RANDOM}" RANDOM
+find . -name date -exec ls {} +
+jq .now now.json
+timeout --foreground 5 grep date f
+echo date > f; cat f; sh g
+python3 -c 'import torch; torch.manual_seed(0); print(torch.rand(1))'
 """.strip().splitlines(),
     "cat >f.py <<'EOF'\nimport time\ndate\n$(date) time.time()\nEOF",
     "echo \\\n date",
@@ -161,6 +212,19 @@ def test_nested_here_documents_are_not_read_over_and_over(monkeypatch):
     )
     assert SHIPPED.resolve(call("sh", command=command)).deterministic is None
     assert len(read) == 9
+
+
+@pytest.mark.parametrize(
+    "piece", ["python3 f;", "sh f;", "cat >f;", "./f;", "echo $((a));", "((a) );", "tee f|"]
+)
+def test_work_grows_with_the_command(piece):
+    def operations(count):
+        action = Action(argv=(b"sh", b"-c", f"echo ls >f; {piece * count}".encode()), stdin=b"ls\n" * count)
+        with cProfile.Profile() as profile:
+            assert SHIPPED.resolve(action).deterministic is None
+        return pstats.Stats(profile).total_calls
+
+    assert operations(200) < 5 * operations(50)
 
 
 def test_any_text_is_read_to_its_end():

@@ -5,8 +5,10 @@ what is missed here is left to the comparison of two executions.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
+from posixpath import basename
 
 from trajcache.tools.shell_words import MOST_NESTING, Command, Script, TooDeep
 
@@ -32,9 +34,18 @@ _OPTIONS = {
     "sort": (re.compile(r"-[a-zA-Z]{0,9}R[a-zA-Z]*|--random-sort|--sort=random"), _RANDOM),
     "openssl": (re.compile("rand|genrsa|genpkey|-newkey|-genkey"), _RANDOM),
     "printf": (re.compile(r"(?s).*%\([^()]*\)T.*"), _CLOCK),
+    "jq": (re.compile(r"(?s).*(?<![\w.$\"/-])now(?![\w.]).*"), _CLOCK),
+    # These measure ages, so two runs agree and a later one does not.
+    "find": (re.compile(r"-[acm](?:min|time)|(?i:.* ago|yesterday|today)"), _CLOCK),
+    "git": (
+        re.compile(r"--(?:since|until|after|before|relative-date|date=(?:relative|human))\b.*|.*%[ac]r.*"),
+        _CLOCK,
+    ),
 }
-_SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "su", "runuser"})
-_KEYWORDS = frozenset({"!", "{", "if", "then", "elif", "else", "do", "while", "until"})
+# Their arguments are arithmetic, where a variable needs no `$`.
+_CALCULATORS = frozenset({"let", "declare", "typeset", "local", "[["})
+_SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "su", "runuser", "source", "."})
+_KEYWORDS = frozenset({"!", "{", "if", "then", "elif", "else", "do", "while", "until", "coproc"})
 # Programs that run their arguments, and which of their short options take a value.
 _WRAPPERS = {
     "env": "uC",
@@ -47,7 +58,15 @@ _WRAPPERS = {
     "xargs": "InPLdEsa",
     "exec": "a",
     "watch": "n",
-} | dict.fromkeys(["command", "builtin", "nohup", "setsid", "busybox", "uv", "poetry", "pipenv"], "")
+    "strace": "eos",
+    "flock": "wE",
+    "uv": "p",
+    **dict.fromkeys(["conda", "mamba", "micromamba"], "np"),
+    **dict.fromkeys(["command", "builtin", "nohup", "setsid", "busybox", "poetry", "pipenv", "pdm"], ""),
+    **dict.fromkeys(["taskset", "unshare", "chroot", "gosu", "function"], ""),
+}
+_WITH_AN_OPERAND = frozenset({"flock", "chroot", "gosu", "function"})
+_KNOWN = frozenset({*_PROGRAMS, *_OPTIONS, *_SHELLS})
 _NOT_THE_PROGRAM = re.compile(r"(?s)\w+\+?=.*|[\d.]+[smhd]?|run")
 
 
@@ -63,23 +82,27 @@ _SQL = _Language(
     r"(?i:\b(?:rand|random|randomblob|uuid|gen_random_uuid)\()",
 )
 _SCRIPTING = _Language(
-    r"\b(?:localtime|gmtime|systime|microtime|hrtime|Time\.now|Date\.now|Date\(\)|performance\.now)"
+    r"\b(?:localtime|gmtime|systime|microtime|hrtime|Time\.(?:now|new)|Date\.(?:now|today)|Date\(\))"
+    r"|\b(?:performance\.now|new Date\b(?! *\()|date\([\"'][^\"']*[\"']\)|strftime\(\))"
     r"|(?<![\w$@%.'\"/-])time\b(?! *[:=\w])|\bstrftime\(\"[^\"]*\"\)",
-    r"\b(?:s?rand\b|mt_rand|random_(?:int|bytes)|Math\.random|random(?:UUID|Bytes|Int)|SecureRandom|uniqid)",
+    r"\b(?:s?rand\b|mt_rand|random_(?:int|bytes)|Math\.random|random(?:UUID|Bytes|Int)|SecureRandom|uniqid)"
+    r"|\bshuffle\b|\.sample\b",
 )
 _PYTHON = _Language(
     r"\btime\.(?:time|monotonic|perf_counter|process_time|clock_gettime)\w*"
     r"|\b(?:localtime|gmtime|ctime|asctime|now|utcnow|today|time|time_ns|perf_counter|monotonic)\(\)"
-    r"|\b(?:datetime|Timestamp)\.now\b|\btime\.strftime\([^,()]*\)|\btimeit\b",
+    r"|\b(?:datetime|Timestamp)\.now\b|\btime\.strftime\((?:\w+|'[^']*'|\"[^\"]*\")\)|\btimeit\b"
+    r"|\b(?:system|popen|run|call|check_output|getoutput)\(\[?[\"']date\b",
     r"\b(?:urandom|getrandom|SystemRandom|uuid[1467]|mk[sd]temp|token_(?:hex|bytes|urlsafe))\b"
-    r"|\bsecrets\.\w+\(|(?P<seedable>\brandom\.\w+\(|\bfrom random import\b|__import__\(.random.\))",
+    r"|\bsecrets\.\w+\(|\bsecrets (?:import|as)\b"
+    r"|(?P<seedable>\brandom\.\w+\(|\brandom (?:import|as)\b|\btorch\.rand\w*\(|__import__\(.random.\))",
 )
 _LANGUAGES = (
     dict.fromkeys(["python", "pypy", "ipython"], _PYTHON)
     | dict.fromkeys(["perl", "ruby", "node", "nodejs", "php", "awk", "gawk", "mawk"], _SCRIPTING)
     | dict.fromkeys(["sqlite", "psql", "mysql", "duckdb"], _SQL)
 )
-_SEEDED = re.compile(r"\b(?:seed|Random|default_rng|RandomState)\( *\d")
+_SEEDED = re.compile(r"\b(?:seed|manual_seed|Random|default_rng|RandomState)\( *\d")
 
 # Most commands hold none of these words, and are answered without being parsed.
 _TELLING = frozenset(
@@ -99,7 +122,7 @@ def chance_in_script(script: bytes, stdin: bytes = b"") -> str:
 
 def chance_in_argv(argv: Sequence[bytes], stdin: bytes = b"") -> str:
     text = b" ".join(argv)
-    if not stdin and _TELLING.isdisjoint(text.translate(_LETTERS_ONLY).split()):
+    if not stdin and _TELLING.isdisjoint(text.replace(b"\\n", b" ").translate(_LETTERS_ONLY).split()):
         return ""
     scan = _scan if len(text) + len(stdin) > _MOST_REMEMBERED_BYTES else _remembered_scan
     return scan(tuple(argv), stdin[:_MOST_INPUT_BYTES])
@@ -109,12 +132,20 @@ def _scan(argv: tuple[bytes, ...], stdin: bytes) -> str:
     # Latin-1 maps every byte to a character, and only ASCII matters here.
     command = Command([word.decode("latin-1") for word in argv], fed=[stdin.decode("latin-1")])
     try:
-        return _in_command(command, 0, set())
+        return _in_command(command, 0, set(), {})
     except TooDeep:
         return f"the command nests more than {MOST_NESTING} deep, too deep to check for clock readers"
 
 
 _remembered_scan = lru_cache(maxsize=4096)(_scan)
+
+
+def _first(reasons: Iterable[str]) -> str:
+    return next(filter(None, reasons), "")
+
+
+def _in_variables(names: Iterable[str]) -> str:
+    return _first(f"`${name}` {_VARIABLES[name]}" for name in sorted(_VARIABLES.keys() & names))
 
 
 def _in_script(text: str, fed: list[str], depth: int, seen: _Seen) -> str:
@@ -123,13 +154,32 @@ def _in_script(text: str, fed: list[str], depth: int, seen: _Seen) -> str:
         return ""
     seen.add((text, *fed))
     script = Script(text, depth)
-    for name in sorted(script.variables & _VARIABLES.keys()):
-        return f"`${name}` {_VARIABLES[name]}"
-    script.commands[0].fed += fed
-    return next(filter(None, (_in_command(command, depth + 1, seen) for command in script.commands)), "")
+    written: dict[str, list[str]] = {}
+    for command in script.commands:
+        # Any command that has no input of its own may be the one to read the script's.
+        if not command.fed and not command.upstream:
+            command.fed = fed
+        printed = _printed(command)
+        for path in command.words[1:] if command.words[:1] == ["tee"] else command.files:
+            written.setdefault(basename(path), []).extend(printed)
+    commands = (_in_command(command, depth + 1, seen, written) for command in script.commands)
+    return _in_variables(script.variables) or _first(commands)
 
 
-def _in_command(command: Command, depth: int, seen: _Seen) -> str:
+def _printed(command: Command | None) -> list[str]:
+    """What a command prints, where that can be read off it."""
+    if command is None or not command.words:
+        return []
+    if command.words[0] in ("echo", "printf"):
+        words = [word.replace("\\n", "\n") for word in command.words[1:] if word != "-e"]
+        return [("\n" if command.words[0] == "printf" else " ").join(words)]
+    if command.words[0] == "tee" and (source := command.upstream) and source.words[:1] != ["tee"]:
+        return _printed(source)
+    return command.fed if command.words[0] in ("cat", "tee") else []
+
+
+def _in_command(command: Command, depth: int, seen: _Seen, written: dict[str, list[str]]) -> str:
+    """`written` is the text of the files that the same script writes, by their last names."""
     if depth > MOST_NESTING:
         raise TooDeep
     program, arguments = _unwrapped(command.words)
@@ -139,38 +189,56 @@ def _in_command(command: Command, depth: int, seen: _Seen) -> str:
             return f"`{path}` {_FILES[path]}"
     if program in _PROGRAMS:
         return "" if _formats_a_given_time(program, arguments) else f"`{program}` {_PROGRAMS[program]}"
+    if program in _CALCULATORS:
+        return _in_variables(re.findall(r"\w+", " ".join(arguments)))
+    if program in ("eval", "trap"):
+        return _in_script(" ".join(arguments), command.fed, depth + 1, seen)
     if program in _OPTIONS:
         option, why = _OPTIONS[program]
-        return next((f"`{program} {word[:40]}` {why}" for word in arguments if option.fullmatch(word)), "")
-    if program == "eval":
-        return _in_script(" ".join(arguments), [], depth + 1, seen)
-    if program == "find":
-        for at, word in enumerate(arguments):
-            if word in ("-exec", "-execdir"):
-                return _in_command(Command(arguments[at + 1 :]), depth + 1, seen)
-    fed = command.fed
-    if command.upstream and command.upstream.words[:1] in (["echo"], ["printf"], ["cat"]):
-        fed = [*fed, *command.upstream.fed, " ".join(command.upstream.words[1:])]
-    if program in _SHELLS:
-        return _in_shell(arguments, fed, depth + 1, seen)
-    if language := _LANGUAGES.get(program.rstrip("0123456789.")):
-        return _in_code(language, arguments, fed)
-    return ""
+        found = _first(f"`{program} {word[:40]}` {why}" for word in arguments if option.fullmatch(word))
+        executed = _executed_by_find(arguments) if program == "find" else ()
+        return found or _first(_in_command(each, depth + 1, seen, written) for each in executed)
+    language = _language(program)
+    if not language and program not in _SHELLS:
+        if not (texts := written.pop(program, None)):
+            return ""
+        shebang = re.match(r"#! ?(?:\S*/env +)?(\S+)", texts[0])
+        return _in_command(Command([shebang[1] if shebang else "sh"], fed=texts), depth + 1, seen, written)
+    fed = command.fed + _printed(command.upstream)
+    for word in opened:
+        fed += written.pop(basename(word), ())
+    return (
+        _in_code(language, arguments, fed, seen) if language else _in_shell(arguments, fed, depth + 1, seen)
+    )
+
+
+def _language(program: str) -> _Language | None:
+    return _LANGUAGES.get(program.rstrip("0123456789."))
+
+
+def _executed_by_find(arguments: list[str]) -> Iterator[Command]:
+    starts = [at for at, word in enumerate(arguments) if word in ("-exec", "-execdir")]
+    return (Command(arguments[start + 1 : end]) for start, end in pairwise([*starts, len(arguments)]))
 
 
 def _unwrapped(words: list[str]) -> tuple[str, list[str]]:
     """The program that a command really runs, behind assignments, keywords, `env`, `sudo` and the like."""
-    wrapper, skip = "", False
+    wrapper, operand_due, skip, may_be_a_value = "", False, False, False
     for at, word in enumerate(words):
-        program = word.rpartition("/")[2]
+        program = basename(word)
         if skip:
             skip = False
         elif wrapper and word.startswith("-"):
             if wrapper == "command" and word in ("-v", "-V"):
                 break
             skip = len(word) == 2 and word[1] in _WRAPPERS[wrapper]
+            may_be_a_value = word.startswith("--") and word != "--" and "=" not in word
+        elif operand_due:
+            operand_due = False
         elif program in _WRAPPERS:
-            wrapper = program
+            wrapper, operand_due, may_be_a_value = program, program in _WITH_AN_OPERAND, False
+        elif may_be_a_value and not (program in _KNOWN or _language(program)):
+            may_be_a_value = False
         elif word not in _KEYWORDS and not _NOT_THE_PROGRAM.fullmatch(word):
             return program, words[at + 1 :]
     return "", []
@@ -182,20 +250,20 @@ def _formats_a_given_time(program: str, arguments: list[str]) -> bool:
 
 def _in_shell(arguments: list[str], fed: list[str], depth: int, seen: _Seen) -> str:
     for at, word in enumerate(arguments):
-        if re.fullmatch("-[a-z]{0,9}c[a-z]*", word):
+        if re.fullmatch("-[a-zA-Z]{0,9}c[a-zA-Z]*|--command", word):
             script = next((each for each in arguments[at + 1 :] if not each.startswith("-")), "")
             return _in_script(script, fed, depth, seen)
-    if "-s" in arguments or all(word.startswith("-") for word in arguments):
-        return _in_script("\n".join(fed), [], depth, seen)
-    return ""
+    return _first(_in_script(text, [], depth, seen) for text in fed)
 
 
-def _in_code(language: _Language, arguments: list[str], fed: list[str]) -> str:
+def _in_code(language: _Language, arguments: list[str], fed: list[str], seen: _Seen) -> str:
     if language is _PYTHON and "-m" in arguments[:2]:
         module = "".join(arguments[arguments.index("-m") + 1 :][:1])
         why = _table(clock="timeit", random="uuid random").get(module)
         return f"`python -m {module}` {why}" if why else ""
-    code = "\n".join([word for word in arguments if not re.fullmatch(r"[\w/-]*\.\w{1,6}", word)] + fed)
+    unseen = [text for text in dict.fromkeys(fed) if (language.calls, text) not in seen]
+    seen.update((language.calls, text) for text in unseen)
+    code = "\n".join([word for word in arguments if not re.fullmatch(r"[\w/-]*\.\w{1,6}", word)] + unseen)
     seeded = _SEEDED.search(code)
     for call in re.finditer(language.calls, code):
         if not (seeded and call.lastgroup == "seedable"):

@@ -11,7 +11,10 @@ _BLANK = re.compile(r"(?:[ \t\r]|\\\n)+|#[^\n]*")
 _PLAIN = re.compile(r"""[^ \t\r\n;&|()<>'"`$\\]+""")
 _QUOTED = re.compile(r'[^"`$\\]+')
 _VARIABLE = re.compile(r"\$\{?[#!]?(\w*)")
-_ARITHMETIC = re.compile(r"\$?\(\(((?:[^()$`]|\$\w|\([^()$`]*\))*+)\)\)")
+# Subscripts, offsets and the old `$[...]` are arithmetic, where a variable needs no `$`.
+_SUBSCRIPT = re.compile(r"\$(?:\{[#!]?\w+(?:\[|:(?![-=+?]))|\[)([^\n\"]{0,100})")
+_ESCAPED_QUOTE = re.compile(r"(?s)\$'((?:[^'\\]|\\.)*+)'?")
+_PARENTHESIS = re.compile("[()]")
 
 
 class TooDeep(Exception):
@@ -55,7 +58,7 @@ class Script:
         command, redirection, groups = self._begin(), "", 0
         documents: list[tuple[Command, str, bool]] = []
         while self._at < len(self._text):
-            if self._take(_BLANK) or (self._text[self._at] == "(" and self._take_arithmetic()):
+            if self._take(_BLANK) or self._take_arithmetic("((", depth):
                 continue
             if self._text[self._at] == closer and (closer == "`" or not groups):
                 self._at += 1
@@ -90,10 +93,29 @@ class Script:
                     groups = max(0, groups - 1)
                 command = self._begin(command if operator == "|" else None)
 
-    def _take_arithmetic(self) -> bool:
-        if match := self._take(_ARITHMETIC):
-            self.variables.update(re.findall(r"\w+", match[1]))
-        return match is not None
+    def _take_arithmetic(self, opener: str, depth: int) -> bool:
+        """Only if the two parentheses close together. Otherwise they are subshells."""
+        if not self._text.startswith(opener, self._at):
+            return False
+        start, unclosed = self._at + len(opener), 1
+        for match in _PARENTHESIS.finditer(self._text, start):
+            unclosed += 1 if match[0] == "(" else -1
+            if depth + unclosed > MOST_NESTING:
+                raise TooDeep
+            if not unclosed:
+                break
+        if unclosed or not self._text.startswith(")", match.end()):
+            return False
+        body, self._at = self._text[start : match.start()], match.end() + 1
+        self.variables.update(re.findall(r"\w+", body))
+        self._expand(body, depth)
+        return True
+
+    def _expand(self, body: str, depth: int) -> None:
+        outer = self._text, self._at
+        self._text, self._at = body, 0
+        list(self._expanding("", depth + 1))
+        self._text, self._at = outer
 
     def _word(self, closer: str, depth: int) -> str:
         parts = []
@@ -109,6 +131,8 @@ class Script:
             elif character == '"':
                 self._at += 1
                 parts.extend(self._expanding('"', depth))
+            elif match := self._take(_ESCAPED_QUOTE):
+                parts.append(match[1].replace("\\n", "\n").replace("\\'", "'"))
             elif character in "$`\\" and character != closer:
                 parts.append(self._expansion(depth).removeprefix("\\"))
             else:
@@ -133,13 +157,15 @@ class Script:
         if self._text[start] == "\\":
             self._at += 2
             return self._text[start : self._at].removesuffix("\\\n")
-        if self._take_arithmetic():
+        if self._take_arithmetic("$((", depth):
             return "0"
         for opener, closer in (("$(", ")"), ("`", "`")):
             if self._text.startswith(opener, start):
                 self._at += len(opener)
                 self._commands_until(closer, depth + 1)
                 return "$_"
+        if match := _SUBSCRIPT.match(self._text, start):
+            self.variables.update(re.findall(r"\w+", match[1]))
         if match := self._take(_VARIABLE):
             self.variables.add(match[1])
         return self._text[start : self._at]
@@ -149,7 +175,6 @@ class Script:
         last = re.compile(rf"^\t*{re.escape(end)}\r?$", re.MULTILINE).search(text, start)
         body = text[start : last.start() if last else len(text)]
         if expands:
-            self._text, self._at = body, 0
-            list(self._expanding("", depth + 1))
-        self._text, self._at = text, last.end() if last else len(text)
+            self._expand(body, depth)
+        self._at = last.end() if last else len(text)
         return body
