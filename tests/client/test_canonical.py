@@ -209,6 +209,13 @@ def test_conditions_cover_several_arguments_and_lists():
     assert not commute(call("tag", names=[]), call("tag", names=["c"]))
 
 
+@pytest.mark.parametrize(("first", "second"), [(1, "1"), (1, 1.0), (1.0, "1.0"), (True, "true"), (0, -0.0)])
+def test_values_that_a_program_may_take_for_one_do_not_differ(first, second):
+    toolbox = toolbox_of(set={"args": {"key": "json"}, "commutes_with": {"set": {"different": "key"}}})
+    pair = [call("set", key=first), call("set", key=second)]
+    assert named(pair, toolbox).name != named(pair[::-1], toolbox).name
+
+
 @pytest.mark.parametrize(
     "setting",
     [{"cwd": b"sub"}, {"env": {b"A": b"1"}}, {"user": "1000"}, {"network": True}, {"secrets": {"K": b"1"}}],

@@ -109,6 +109,9 @@ class Alphabet:
             value = values.get(name)
             for item in value if isinstance(value, list | tuple) and value else (value,):
                 yield _place(item, as_paths)
+                # A program may read 1.0 as the number 1, or as the text "1.0".
+                if isinstance(item, float) and item.is_integer():
+                    yield _place(int(item), as_paths)
 
     def _inverses(
         self, tool: str, values: dict[str, Any], context: Hashable
@@ -143,8 +146,8 @@ def _place(value: Any, as_path: bool) -> Place:
         return _ANYWHERE
     if not as_path:
         # As the program sees it, where 1 and "1" are alike.
-        return (as_bytes(int(value) if isinstance(value, float) and value.is_integer() else value),)
-    text = str(value)
+        return (as_bytes(value),)
+    text = as_bytes(value).decode()
     parts = [part for part in text.split("/") if part not in ("", ".")]
     if ".." in parts or text.startswith("~"):
         return _ANYWHERE
