@@ -1,9 +1,8 @@
 """The large inputs of tests, made once per machine. `python -m tests.fetch` gets them all, side by side."""
 
-import fcntl
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tests.adapters import outside
@@ -17,27 +16,23 @@ _DEBIAN_PACKAGES = (
 
 def debian() -> Path:
     """A small Debian. Do not change it."""
+
+    def make(rootfs: Path) -> None:
+        require_programs("debootstrap")
+        draft = rootfs.with_suffix(".draft")
+        outside.run("rm", "-rf", "--one-file-system", draft)
+        outside.run("debootstrap", "--variant=minbase", f"--include={_DEBIAN_PACKAGES}", "bookworm", draft)
+        draft.rename(rootfs)
+
     require_root()
-    outside.CACHE.mkdir(parents=True, exist_ok=True)
-    rootfs, draft = outside.CACHE / "debian", outside.CACHE / "debian.draft"
-    with (outside.CACHE / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not rootfs.exists():
-            require_programs("debootstrap")
-            subprocess.run(["rm", "-rf", "--one-file-system", draft], check=True)
-            options = ["--variant=minbase", f"--include={_DEBIAN_PACKAGES}"]
-            subprocess.run(
-                ["debootstrap", *options, "bookworm", draft], check=True, stdout=subprocess.DEVNULL
-            )
-            draft.rename(rootfs)
-    return rootfs
+    return outside.made_once(outside.CACHE / "debian", make, "etc")
 
 
 def seaweedfs() -> None:
-    prefix = outside.CACHE / "conda"
-    if not shutil.which("weed") and not (prefix / "bin/weed").exists():
-        create = ["micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", "seaweedfs"]
-        subprocess.run(create, check=True)
+    if not shutil.which("weed"):
+        outside.made_once(
+            outside.CACHE / "conda", partial(outside.install_from_conda, "seaweedfs"), "bin/weed"
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Other projects' programs, fetched once per machine. `python -m tests.adapters.outside` fetches them all."""
+"""Other projects' programs, fetched once per machine."""
 
 import fcntl
 import hashlib
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from tests.support import CHECKOUT, require, require_programs
@@ -17,27 +18,37 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "trajca
 DJANGO = "4.1.3"
 
 
-def _cached(name: str, make: Callable[[Path], object], inputs: bytes = b"") -> Path:
-    folder = CACHE / f"{name}-{hashlib.sha256(inputs).hexdigest()[:12]}"
+def made_once(folder: Path, make: Callable[[Path], object], last_file: str) -> Path:
+    """Whoever comes first makes the folder, and the others wait. It is whole if it has `last_file`."""
     CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / f"{name}.lock").open("w") as lock:
+    with Path(f"{folder}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / ".complete").exists():
-            shutil.rmtree(folder, ignore_errors=True)
+        if not (folder / last_file).exists():
+            run("rm", "-rf", "--one-file-system", folder)
             make(folder)
-            (folder / ".complete").touch()
     return folder
 
 
-def _run(*argv: object, **options) -> None:
+def _cached(name: str, make: Callable[[Path], object], inputs: bytes = b"") -> Path:
+    def make_and_mark(folder: Path) -> None:
+        make(folder)
+        (folder / ".complete").touch()
+
+    return made_once(CACHE / f"{name}-{hashlib.sha256(inputs).hexdigest()[:12]}", make_and_mark, ".complete")
+
+
+def run(*argv: object, **options) -> None:
     done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def _from_conda(package: str) -> Path:
+def install_from_conda(package: str, prefix: Path) -> None:
     require_programs("micromamba")
-    create = ["micromamba", "create", "-y", "-c", "conda-forge", package, "-p"]
-    return _cached(package.partition("=")[0], lambda folder: _run(*create, folder)) / "bin"
+    run("micromamba", "create", "-y", "-c", "conda-forge", package, "-p", prefix)
+
+
+def _from_conda(package: str) -> Path:
+    return _cached(package.partition("=")[0], partial(install_from_conda, package)) / "bin"
 
 
 def new_python() -> Path:
@@ -56,8 +67,8 @@ def frameworks() -> Path:
 
     def make(folder: Path) -> None:
         uv = [sys.executable, "-m", "uv"]
-        _run(*uv, "venv", "--python", new_python(), folder)
-        _run(*uv, "pip", "install", "--python", folder, "-e", f"{CHECKOUT}[mini-swe-agent,inspect,harbor]")
+        run(*uv, "venv", "--python", new_python(), folder)
+        run(*uv, "pip", "install", "--python", folder, "-e", f"{CHECKOUT}[mini-swe-agent,inspect,harbor]")
 
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     return _cached("frameworks", make, f"{CHECKOUT} {project}".encode()) / "bin"
@@ -68,14 +79,14 @@ def django() -> Path:
 
     def make(folder: Path) -> None:
         pip, source = [sys.executable, "-m", "pip"], folder / "source"
-        _run(*pip, "download", "--no-deps", "--no-binary", "django", f"django=={DJANGO}", "-d", folder)
-        _run("tar", "--no-same-owner", "-xf", next(folder.glob("*.tar.gz")), "-C", folder)
+        run(*pip, "download", "--no-deps", "--no-binary", "django", f"django=={DJANGO}", "-d", folder)
+        run("tar", "--no-same-owner", "-xf", next(folder.glob("*.tar.gz")), "-C", folder)
         (folder / f"Django-{DJANGO}").rename(source)
-        _run(*pip, "install", "--no-compile", "--target", source / ".deps", "asgiref", "sqlparse")
+        run(*pip, "install", "--no-compile", "--target", source / ".deps", "asgiref", "sqlparse")
         (source / ".gitignore").write_text("__pycache__\n")
         git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "gc.auto=0"]
         for arguments in (["init"], ["add", "-A"], ["commit", "-m", "Import"], ["repack", "-ad"]):
-            _run(*git, *arguments, cwd=source)
+            run(*git, *arguments, cwd=source)
 
     return _cached("django", make, DJANGO.encode()) / "source"
 
@@ -87,7 +98,7 @@ def node_modules() -> Path:
     def make(folder: Path) -> None:
         folder.mkdir()
         shutil.copy(manifest, folder)
-        _run("npm", "install", "--no-audit", "--no-fund", "--no-update-notifier", "@bufbuild/buf", cwd=folder)
+        run("npm", "install", "--no-audit", "--no-fund", "--no-update-notifier", "@bufbuild/buf", cwd=folder)
 
     require_programs("node", "npm")
     return _cached("node", make, manifest.read_bytes()) / "node_modules"
@@ -97,8 +108,3 @@ def grpcurl() -> Path:
     found = shutil.which("grpcurl")
     require(found or shutil.which("micromamba"), "grpcurl or micromamba")
     return Path(found) if found else _from_conda("grpcurl") / "grpcurl"
-
-
-if __name__ == "__main__":
-    for fetch in (frameworks, node_modules, grpcurl):
-        print(fetch())
