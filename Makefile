@@ -38,6 +38,8 @@ bench: .venv/installed-dev
 
 packages:
 	@.ci/need $(PACKAGES)
+	@# fusermount3 needs it, and a system that has never booted lacks it.
+	@[ -e /etc/mtab ] || [ ! -w /etc ] || ln -s ../proc/self/mounts /etc/mtab
 
 $(BIN)/python: | packages
 	@echo "Making a virtual environment in .venv"

@@ -114,8 +114,6 @@ class Engine:
                     outcome = await self.execute(rollout, call, verdict, transcript)
                     if outcome.bar:
                         flight.failed(for_good=outcome.bar.lasting)
-                    elif outcome.lesson:
-                        self.remote.step_recorded(key)
                     return outcome
 
     async def execute(

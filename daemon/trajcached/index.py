@@ -1,6 +1,7 @@
 """The learned index of steps: receipts, and the evidence that they add up to for each step key."""
 
 import time
+from collections.abc import Callable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -35,6 +36,10 @@ class Index:
         self.actions: Table[Action] = ledger.table("actions", Action)
         self.executions: Table[Execution] = ledger.table("executions", Execution, raw_names=True)
         self.evidence: Table[Evidence] = ledger.table("evidence", Evidence, raw_names=True)
+        # The keyed hash of every secret that a step was given, by which an export finds one that it left in a file.
+        self.secret_hashes: Table[bool] = ledger.table("secret hashes", bool)
+        # Told, under the ledger's lock, of each key whose evidence an execution has changed.
+        self.on_learned: Callable[[bytes], None] = lambda key: None
         # Goes up whenever something that was a hit may have stopped being one.
         self.generation = 0
         # The stores whose word counts. This one is the empty string.
@@ -86,6 +91,10 @@ class Index:
     def keep_receipt(self, change: Change, execution: Execution) -> None:
         change.put(self.executions, execution.id.encode(), execution)
 
+    def note_secrets(self, change: Change, action: Action) -> None:
+        for hashed in action.secrets.values():
+            change.put(self.secret_hashes, hashed, True)
+
     def note_bar(self, change: Change, key: bytes, call: Call, execution: Execution, bar: Bar) -> None:
         """Remember a step that cannot be recorded, so that its callers do not wait for each other."""
         if bar.lasting and call.policy != "never" and key not in self.evidence:
@@ -124,6 +133,7 @@ class Index:
                 )
         if evidence is not known:
             self._save(change, key, call, evidence)
+            change.afterwards(lambda: self.on_learned(key))
             if known.tracks:
                 change.afterwards(self.doubt)
         outlook = reuse.judge(

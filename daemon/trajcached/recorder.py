@@ -95,7 +95,7 @@ class Recorder:
         """
         window, outcome = (work.start.file_clock_ns, time.time_ns()), None
         with self._store.batch() as batch:
-            snapshot = _sound_snapshot(mount, batch, work, window)
+            snapshot = _sound_snapshot(mount, batch, rollout, work, window)
             own = snapshot.state
             if work.kind != "commit" or own.id != work.parent.id or snapshot.private != rollout.private:
                 with self._converging(batch, work, own, window) as state:
@@ -111,7 +111,7 @@ class Recorder:
     def store_aside(self, mount: Mount, parent: StateId) -> StateId:
         """Store what a mount in use holds, leaving it and its rollout as they are. Blocks."""
         with self._store.batch() as batch:
-            state = mount.snapshot(batch, None).state
+            state = mount.snapshot(batch, None, keeps_private=False).state
             batch.commit()
             with self._ledger.change() as change:
                 # A process that is still running may hold secrets.
@@ -156,6 +156,7 @@ class Recorder:
                 change, state, origin, parent.id, key if run else b"", execution.duration_ns, secret
             )
             self._index.keep_receipt(change, execution)
+            self._index.note_secrets(change, work.action)
             lesson = None
             if call := work.call:
                 self._check_claim_not_to_mutate(change, call, work, state)
@@ -189,6 +190,7 @@ class Recorder:
         return reuse.bar_to_recording(
             execution,
             read_entropy=snapshot.read_entropy,
+            disk_may_have_filled=snapshot.disk_may_have_filled,
             left_processes=work.finish.processes_left,
             host_changed=self._fingerprints.current(work.parent.config.kind) != work.fingerprint,
         )
@@ -206,10 +208,12 @@ class Recorder:
             self._quarantine.add(change, call.action.tool, (claim, *(f"{path} changed" for path in paths)))
 
 
-def _sound_snapshot(mount: Mount, batch: Batch, work: Work, window: Window) -> Snapshot:
+def _sound_snapshot(mount: Mount, batch: Batch, rollout: Rollout, work: Work, window: Window) -> Snapshot:
     """Raises if the filesystem failed under a step. A plain commit saves whatever is there."""
     span = None if work.beside or work.kind == "commit" else window
-    snapshot = mount.snapshot(batch, span, quiet=not work.keeps_mount)
+    snapshot = mount.snapshot(
+        batch, span, quiet=not work.keeps_mount, keeps_private=rollout.keeps_entropy_writes
+    )
     if snapshot.fault is None or work.kind == "commit":
         return snapshot
     message = f"the step was discarded, because its filesystem failed: {snapshot.fault.reason}"

@@ -24,6 +24,3 @@ class Remote:
     async def leasing(self, name: ProvenanceName, reusable: bool = True) -> AsyncIterator[None]:
         """Held while a recipe is realized, so that other machines wait for this one's result."""
         yield
-
-    def step_recorded(self, key: bytes) -> None:
-        """Called on the trio thread after an execution added to a step's evidence."""

@@ -195,12 +195,19 @@ def judge(
 
 
 def bar_to_recording(
-    execution: Execution, *, read_entropy: bool, left_processes: bool, host_changed: bool
+    execution: Execution,
+    *,
+    read_entropy: bool,
+    disk_may_have_filled: bool,
+    left_processes: bool,
+    host_changed: bool,
 ) -> Bar | None:
     if execution.ending != "exited":
         return Bar(_CUT_SHORT[execution.ending])
     if not 0 <= execution.exit_code <= 128:
         return Bar(f"exit code {execution.exit_code} means that a signal ended it")
+    if disk_may_have_filled:
+        return Bar("it may have found the disk full; free some space on the store's filesystem")
     if left_processes:
         return Bar("it left processes running", lasting=True)
     if read_entropy:

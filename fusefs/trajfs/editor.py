@@ -1,17 +1,16 @@
 """Make a new tree from an old one, at the cost of what changes, keeping hard-link groups true."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from trajcache.errors import InvalidInput, LimitExceeded
 from trajfs import trees
-from trajfs.objects import MAX_DEPTH, Entry, new_directory
+from trajfs.objects import MAX_DEPTH, MAX_NAME_BYTES, Entry, new_directory
 from trajfs.state import Tree, read_links, write_links
 from trajfs.store import Batch
 from trajfs.trees import join, show
-
-_MAX_NAME_BYTES = 255
 
 
 class _Folder:
@@ -24,6 +23,26 @@ class _Folder:
         self.changes: dict[bytes, _Folder | Entry | None] = {}
 
 
+class _Paths:
+    """Paths by the folders above them, so that those beneath one folder are found without looking at the rest."""
+
+    def __init__(self, paths: Iterable[bytes]) -> None:
+        self._inside: defaultdict[bytes, set[bytes]] = defaultdict(set)
+        for path in paths:
+            self.add(path)
+
+    def add(self, path: bytes) -> None:
+        while path and path not in (siblings := self._inside[parent := path.rpartition(b"/")[0]]):
+            siblings.add(path)
+            path = parent
+
+    def pop_beneath(self, folder: bytes) -> Iterator[bytes]:
+        """Gives the folders between too."""
+        for path in self._inside.pop(folder, ()):
+            yield path
+            yield from self.pop_beneath(path)
+
+
 class Editor:
     """Paths are exact: symlinks are not followed. Nothing here changes a time on its own."""
 
@@ -32,6 +51,7 @@ class Editor:
         self._tree = tree or Tree(new_directory(b""))
         self._root = _Folder(self._tree.root)
         self._group_of: dict[bytes, set[bytes]] | None = None
+        self._linked: _Paths | None = None
         self._regrouped: list[set[bytes]] = []
 
     def get(self, path: bytes) -> Entry | None:
@@ -70,6 +90,9 @@ class Editor:
             groups = self._groups()
             group = groups[path] = groups.setdefault(existing, {existing})
             group.add(path)
+            if self._linked:
+                self._linked.add(existing)
+                self._linked.add(path)
             self._regrouped.append(group)
 
     def remove(self, path: bytes) -> None:
@@ -80,7 +103,9 @@ class Editor:
         if entry.listing is None:
             leaving = [path] if self._group(path) else []
         else:
-            leaving = [member for member in self._groups() if member.startswith(path + b"/")]
+            groups = self._groups()
+            self._linked = self._linked or _Paths(groups)
+            leaving = [member for member in self._linked.pop_beneath(path) if member in groups]
         for member in leaving:
             group = self._groups().pop(member)
             group.discard(member)
@@ -152,7 +177,7 @@ class Editor:
 
     def _set(self, path: bytes, entry: Entry | None) -> None:
         parent, _, name = path.rpartition(b"/")
-        if name in (b"", b".", b"..") or b"\0" in name or len(name) > _MAX_NAME_BYTES:
+        if name in (b"", b".", b"..") or b"\0" in name or len(name) > MAX_NAME_BYTES:
             raise InvalidInput(f"{show(path)} is not a name that a file can have")
         check_depth(path)
         self._folder(parent).changes[name] = entry

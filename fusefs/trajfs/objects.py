@@ -14,7 +14,13 @@ INDEX_FANOUT = 128
 DIGEST_BYTES = 32
 # Stands for a chunk of zeros, or an index of such chunks. Nothing is stored under it.
 HOLE = bytes(DIGEST_BYTES)
+KEY_BYTES = 1 + DIGEST_BYTES
 MAX_DEPTH = 256
+# Linux's own limits.
+MAX_NAME_BYTES = 255
+MAX_TARGET_BYTES = 4095
+MAX_XATTR_BYTES = 65536
+MAX_SYMLINKS = 40
 
 
 class Kind(Enum):
@@ -28,6 +34,13 @@ class Kind(Enum):
     def __init__(self, letter: bytes) -> None:
         self.letter = letter
         self.digest = Domain(self.name.lower()).of_bytes
+
+
+_KINDS = {kind.letter: kind for kind in Kind}
+
+
+def kind_of(key: bytes) -> Kind | None:
+    return _KINDS.get(key[:1])
 
 
 class Blob(Struct, frozen=True, array_like=True, gc=False):

@@ -19,14 +19,12 @@ from msgspec import Struct
 from trajcache.errors import Damaged, LimitExceeded, Refused
 from trajfs import patches
 from trajfs.keyset import KeySet
-from trajfs.objects import DIGEST_BYTES, FORMAT_VERSION, Entry, Kind, Listing
+from trajfs.objects import FORMAT_VERSION, KEY_BYTES, Entry, Kind, Listing, kind_of
 
 _MAP_BYTES = 4 << 40  # address space only; growing a map would end every open reader
 _SPILL_BYTES = 16 << 20
 _CACHED_NODES = 4096
-_KEY_BYTES = 1 + DIGEST_BYTES
 _KEYS_PER_PAGE = 2000
-_KINDS = {kind.letter: kind for kind in Kind}
 
 
 class Leaf(Struct, frozen=True, array_like=True, tag=0):
@@ -45,11 +43,11 @@ decode_node = msgspec.msgpack.Decoder(Leaf | Fork).decode
 
 
 def is_sound(key: bytes, data: bytes) -> bool:
-    return key[:1] in _KINDS and _KINDS[key[:1]].digest(data) == key[1:]
+    return (kind := kind_of(key)) is not None and kind.digest(data) == key[1:]
 
 
 def shown_key(key: bytes) -> str:
-    return f"{_KINDS[key[:1]].name.lower() if key[:1] in _KINDS else 'object'} {key[1:].hex()}"
+    return f"{kind.name.lower() if (kind := kind_of(key)) else 'object'} {key[1:].hex()}"
 
 
 class Reader(Protocol):
@@ -209,8 +207,8 @@ class Store:
         def see_claims() -> None:
             while unseen:
                 keys = unseen.pop()
-                for at in range(0, len(keys), _KEY_BYTES):
-                    claimed.add(keys[at : at + _KEY_BYTES])
+                for at in range(0, len(keys), KEY_BYTES):
+                    claimed.add(keys[at : at + KEY_BYTES])
 
         def delete_unclaimed(pages: Iterable[list[bytes]]) -> int:
             count = 0

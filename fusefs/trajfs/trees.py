@@ -7,11 +7,10 @@ from msgspec.msgpack import encode
 
 from trajcache.errors import InvalidInput, NotFound
 from trajcache.hashing import Domain
-from trajfs.objects import Entry, Kind, Listing
+from trajfs.objects import MAX_SYMLINKS, Entry, Kind, Listing
 from trajfs.store import Batch, Fork, Leaf, Reader
 
 LEAF_NAMES = 32
-_MAX_SYMLINKS = 40
 _EMPTY = Listing()
 _NAME = Domain("directory name").of_bytes
 _CONTENT = Domain("tree content")
@@ -83,7 +82,7 @@ def resolve(reader: Reader, root: Entry, path: bytes, *, follow: bool = True) ->
         entry = find(reader, folder.listing, name) if folder and folder.listing else None
         if entry and entry.target and (ahead or follow):
             followed += 1
-            if followed > _MAX_SYMLINKS:
+            if followed > MAX_SYMLINKS:
                 raise InvalidInput(f"{show(path)} passes through too many symlinks")
             if entry.target.startswith(b"/"):
                 del trail[1:]

@@ -93,3 +93,24 @@ def test_bad_names_and_deep_nesting_are_refused(store):
             Editor(batch).put(b"..", file(batch, b""))
         with pytest.raises(LimitExceeded):
             Editor(batch).make_parents(b"d/" * 5000 + b"f")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_removing_folders_takes_their_hard_links_out_of_their_groups(store, seed):
+    rng = random.Random(seed)
+    paths = [b"%d/%d/%d" % (top, inner, name) for top in range(3) for inner in range(3) for name in range(2)]
+    with store.batch() as batch:
+        editor, linked = Editor(batch), set()
+        editor.put(b"anchor", file(batch, b"1"))
+        for _ in range(60):
+            path = rng.choice(paths)
+            if rng.random() < 0.7:
+                editor.make_parents(path)
+                editor.link(b"anchor", path)
+                linked.add(path)
+            else:
+                editor.remove(folder := path[: rng.choice([1, 3])])
+                linked = {each for each in linked if not each.startswith(folder)}
+        tree = editor.finish()
+        assert read_links(batch, tree) == ((*sorted(linked), b"anchor"),)
+        assert trees.lookup(batch, tree.root, b"anchor").links == len(linked) + 1

@@ -1145,18 +1145,25 @@ class MountRequest(_message.Message):
 
     TARGET_FIELD_NUMBER: _builtins.int
     HOST_PATH_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    GID_FIELD_NUMBER: _builtins.int
     target: _builtins.str
     host_path: _builtins.bytes
     """An empty or new folder. Empty lets the daemon choose."""
+    uid: _builtins.int
+    """The caller's own ids. Under a root daemon, a workspace's files of owner 0 show as theirs."""
+    gid: _builtins.int
     def __init__(
         self,
         *,
         target: _builtins.str = ...,
         host_path: _builtins.bytes = ...,
+        uid: _builtins.int = ...,
+        gid: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_path", b"host_path", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gid", b"gid", "host_path", b"host_path", "target", b"target", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -19,7 +19,8 @@ class MountCalls(CallGroup):
         require_local(context)
         target = self.node.targets.resolve(request.target)
         path = self._mount_point(request.host_path, context) if request.host_path else None
-        mounted = self.caller(context).wait(lambda: self.node.user_mounts.mount(target, path))
+        owner = (request.uid, request.gid)
+        mounted = self.caller(context).wait(lambda: self.node.user_mounts.mount(target, path, owner))
         return pb.MountResponse(mount=self._info(mounted))
 
     def Commit(self, request: pb.CommitRequest, context: grpc.ServicerContext) -> pb.CommitResponse:
