@@ -34,6 +34,8 @@ class HostPrograms:
         self._closed = False
         self._inotify = -1
         self._settled: bytes | None = None
+        self._refreshes = 0
+        self._latest = (0, b"")
         self._forget_everything()
 
     def digest(self) -> bytes:
@@ -41,17 +43,22 @@ class HostPrograms:
         # In this order: whoever empties the queue clears `_settled` first.
         if self._is_quiet() and (settled := self._settled):
             return settled
+        begun_before = self._refreshes
         with self._lock:
             if self._closed:
                 raise Unavailable("the daemon is shutting down")
             if self._settled and self._is_quiet():
                 return self._settled
-            self._settled = None
-            try:
-                return self._refresh()
-            except BaseException:
-                self._forget_everything()
-                raise
+            # Callers share a refresh that began after they came. Without watches, every call needs one.
+            if self._latest[0] <= begun_before:
+                self._settled = None
+                self._refreshes += 1
+                try:
+                    self._latest = self._refreshes, self._refresh()
+                except BaseException:
+                    self._forget_everything()
+                    raise
+            return self._latest[1]
 
     def is_settled(self) -> bool:
         """Whether `digest` would answer without scanning."""
@@ -102,8 +109,9 @@ class HostPrograms:
             self._keep(folder_scan.scan_trees_apart(self._inotify, list(roots), skipped))
             if self._paths[UNWATCHED]:
                 _log.warning(
-                    "workspace steps are slow until you raise fs.inotify.max_user_watches and _instances, "
-                    "or list large folders in hidden_folders"
+                    "%d of the host's folders cannot be watched, so workspace steps are slow until you raise "
+                    "fs.inotify.max_user_watches and _instances, or list large folders in hidden_folders",
+                    len(self._paths[UNWATCHED]),
                 )
         else:
             self._rescan(stale | self._paths[UNWATCHED], skipped)
@@ -136,9 +144,8 @@ class HostPrograms:
                 return set()
             for path in list(self._paths.get(watch, ())):
                 stale.add(path)
-                if (
-                    name and mask & _ABOUT_A_FOLDER
-                ):  # what lies there now may be another tree, or newly readable
+                # What lies there now may be another tree, or newly readable.
+                if name and mask & _ABOUT_A_FOLDER:
                     self._drop(path + b"/" + name)
         return stale
 
@@ -152,9 +159,8 @@ class HostPrograms:
 
     def _rescan(self, stale: set[bytes], skipped: set[bytes]) -> None:
         if stale:
-            time.sleep(
-                host.CLOCK_TICK_SECONDS
-            )  # so that the next write gets another change time than the last
+            # So that the next write gets another change time than the last.
+            time.sleep(host.CLOCK_TICK_SECONDS)
         for path in sorted(stale):
             if old := self._folders.get(path):
                 new = folder_scan.scan_folder(self._inotify, path, skipped)

@@ -2,6 +2,7 @@ import contextlib
 import os
 import random
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -200,6 +201,26 @@ def test_changes_show_when_inotify_runs_out(fingerprints, host, lacking, monkeyp
     (host / "usr/bin/tool").write_text("longer")
     assert fingerprints.current("workspace") != before
     assert "max_user_watches" in caplog.text
+
+
+def test_without_watches_waiting_callers_share_a_scan_that_began_after_them(host, monkeypatch):
+    monkeypatch.setattr(host_programs._libc, "inotify_init1", lambda _: -1)
+    programs, callers = host_programs.HostPrograms(root=host), 16
+    before, lock, arrived = programs.digest(), threading.Lock(), threading.Barrier(callers)
+
+    class AllAtOnce:
+        def __enter__(self):
+            arrived.wait(60)
+            lock.acquire()
+
+        def __exit__(self, *error):
+            lock.release()
+
+    programs._lock = AllAtOnce()
+    (host / "usr/bin/tool").write_text("two")
+    with ThreadPoolExecutor(callers) as threads:
+        [after] = set(threads.map(lambda _: programs.digest(), range(callers)))
+    assert after != before and programs._refreshes == 2
 
 
 def test_no_thread_sees_the_old_value_after_a_change(fingerprints, host):
