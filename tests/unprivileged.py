@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from shlex import quote
 
-from tests.support import CHECKOUT, require, require_programs, require_root
+from tests.support import CHECKOUT, require_programs, require_root
 
 # On every Debian, with a gid unlike its uid. `nobody` would look like an unmapped owner in a user namespace.
 USER = pwd.getpwnam("games")
@@ -24,7 +24,6 @@ def unprivileged(*command: str | Path) -> list[str]:
     """
     require_root()
     require_programs("unshare", "setpriv", "fusermount3")
-    require(os.path.exists("/etc/mtab"), "/etc/mtab, without which an ordinary user cannot unmount")
     return ["unshare", "--mount", "sh", "-ec", _setup(), "sh", *_as_user(command)]
 
 
@@ -56,9 +55,9 @@ def _as_user(command: tuple[str | Path, ...]) -> list[str]:
 
 
 def _setup() -> str:
-    """A script that gives the namespace its own FUSE node, and a way to this Python and this checkout.
+    """A script that gives the namespace a FUSE node, /etc/mtab, and a way to this Python and this checkout.
 
-    Where those lie in a closed folder, such as root's home, an empty one stands in for it and holds only them.
+    Where the last two lie in a closed folder, such as root's home, an empty one stands in for it and holds only them.
     """
     needed = sorted({Path(path).resolve() for path in (sys.base_prefix, sys.prefix, CHECKOUT)})
     closed = {
@@ -66,6 +65,9 @@ def _setup() -> str:
     }
     lines = ["spot=$(mktemp -d)", 'mount -t tmpfs tmpfs "$spot"', 'mknod -m 666 "$spot/fuse" c 10 229']
     lines.append('mount --bind "$spot/fuse" /dev/fuse')
+    if not os.path.exists("/etc/mtab"):
+        lines += ['mkdir -m 755 "$spot/etc"', 'ln -s /proc/self/mounts "$spot/etc/mtab"']
+        lines.append('mount -t overlay -o "lowerdir=$spot/etc:/etc" overlay /etc')
     lines += [f'mount --mkdir --bind {quote(str(path))} "$spot/{at}"' for at, path in enumerate(closed)]
     lines += [f"mount -t tmpfs -o mode=755 tmpfs {quote(str(above))}" for above in set(closed.values())]
     lines += [f'mount --mkdir --bind "$spot/{at}" {quote(str(path))}' for at, path in enumerate(closed)]
