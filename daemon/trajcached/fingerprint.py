@@ -7,8 +7,9 @@ from pathlib import Path
 
 from trajcache.hashing import Domain
 from trajcached.host_programs import HostPrograms
-from trajcached.sandbox import ENVELOPE_VERSION, RootKind
+from trajcached.sandbox import ENVELOPE_VERSION
 from trajcached.sandbox.factory import is_rootless
+from trajfs.state import RootKind
 
 _FINGERPRINT = Domain("environment fingerprint")
 _FEATURE_LINE = re.compile(r"^(?:flags|features|isa)\s*:(.*)$", re.IGNORECASE | re.MULTILINE)

@@ -9,6 +9,6 @@ spawns the command.
 from trajcached.sandbox.envelope import ENVELOPE_VERSION
 from trajcached.sandbox.pool import Sandboxes
 from trajcached.sandbox.sandbox import Sandbox
-from trajcached.sandbox.steps import Command, Finish, RootKind
+from trajcached.sandbox.steps import Command, Finish
 
-__all__ = ["ENVELOPE_VERSION", "Command", "Finish", "RootKind", "Sandbox", "Sandboxes"]
+__all__ = ["ENVELOPE_VERSION", "Command", "Finish", "Sandbox", "Sandboxes"]

@@ -18,7 +18,7 @@ from trajcached.sandbox.factory import Factory
 from trajcached.sandbox.inside import wire
 from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
 from trajcached.sandbox.sandbox import Sandbox
-from trajcached.sandbox.steps import RootKind
+from trajfs.state import RootKind
 
 _SPARES = 3
 

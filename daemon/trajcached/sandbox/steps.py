@@ -1,15 +1,12 @@
 """What a sandbox is asked to run, and how that ended."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from msgspec import Struct
 
 from trajcache.actions import Limits
 from trajcache.errors import InvalidInput
 from trajcache.history import Ending
-
-RootKind = Literal["image", "workspace"]
 
 
 class Command(Struct, frozen=True):
