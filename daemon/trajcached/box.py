@@ -10,6 +10,10 @@ from trajcached.waiting import Stop
 from trajfs.mounts import Mount
 from trajfs.state import RunConfig
 
+# Without their first letter, which Go and Node write in lower case.
+_FULL_DISK_COMPLAINTS = (b"o space left on device", b"isk quota exceeded")
+_LONGEST_COMPLAINT = max(map(len, _FULL_DISK_COMPLAINTS))
+
 
 class Box:
     """Lasts for one step, or for as long as that step's processes do. Every method blocks."""
@@ -48,11 +52,24 @@ class Box:
         sandbox = self._sandbox = self._sandbox or self._sandboxes.open(self.mount.path, config.kind)
         while True:
             with stop.interrupting(sandbox.cancel), interruption.calling(sandbox.cancel):
-                finish = sandbox.run(command, on_output, self.mount.written_bytes)
+                finish = sandbox.run(command, self._heeding(on_output), self.mount.written_bytes)
             stop.check()
             # A cancellation that came too late for the previous step stops this one before it starts.
             if finish.ending != "cancelled" or interruption.requested:
                 return finish
+
+    def _heeding(self, on_output: Callable[[int, bytes], None]) -> Callable[[int, bytes], None]:
+        """A refused `fallocate`, a quota and a tmpfs that is full for a moment leave no trace but a complaint."""
+        tails = {1: b"", 2: b""}
+
+        def heed(stream: int, data: bytes) -> None:
+            text = tails[stream] + data
+            if any(complaint in text for complaint in _FULL_DISK_COMPLAINTS):
+                self.mount.suspect_full_disk()
+            tails[stream] = text[-_LONGEST_COMPLAINT:]
+            on_output(stream, data)
+
+        return heed
 
     def has_processes(self) -> bool:
         return self._sandbox is not None and self._sandbox.has_processes()

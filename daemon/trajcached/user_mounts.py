@@ -27,7 +27,7 @@ from trajcached.rollouts import Rollouts
 from trajcached.sandbox import Finish
 from trajcached.targets import Target
 from trajcached.waiting import KeyedLocks, in_thread
-from trajfs.mounts import Mount, Mounter, PrivateFiles
+from trajfs.mounts import Mount, Mounter, Owner, PrivateFiles
 from trajfs.store import Store
 
 _log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class UserMounts:
         self._locks = KeyedLocks()
         self.by_path: dict[Path, UserMount] = {}
 
-    async def mount(self, target: Target, path: Path | None) -> UserMount:
+    async def mount(self, target: Target, path: Path | None, caller: Owner | None = None) -> UserMount:
         """A mount that completes after its caller has gone stays, and is listed."""
         at = path or self._folder / f"{target.state[:8]}-{os.urandom(4).hex()}"
         branch, seed = target.branch, os.urandom(32)
@@ -93,7 +93,8 @@ class UserMounts:
 
         def make(_: object) -> UserMount:
             start = Start.now()
-            mount = self._mounter.mount(self._graph.state(target.state), seed=seed, private=private, at=at)
+            state = self._graph.state(target.state)
+            mount = self._mounter.mount(state, seed=seed, private=private, at=at, caller=caller)
             owner = branch.record.id if branch else None
             made = UserMount(
                 at, mount, target.state, seed, private, start, owner, target.point.index, not path
@@ -131,7 +132,7 @@ class UserMounts:
         def close(mounted: UserMount) -> None:
             if not discard:
                 with self._store.batch() as batch:
-                    snapshot = mounted.mount.snapshot(batch, None)
+                    snapshot = mounted.mount.snapshot(batch, None, keeps_private=False)
                 if snapshot.state.id != mounted.state:
                     raise Refused(f"{path} has uncommitted changes; commit them, or unmount with --discard")
             mounted.mount.close(force=False)

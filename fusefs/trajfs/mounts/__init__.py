@@ -7,6 +7,7 @@ A `Mounter` hands out `Mount`s. Each driver (`fuse_driver`, `overlay_driver`) re
 from trajfs.entropy import PrivateFile, PrivateFiles
 from trajfs.mounts.mount import Mount, Snapshot
 from trajfs.mounts.mounter import Mounter
+from trajfs.mounts.protocol import Owner
 from trajfs.mounts.recovery import Abandoned
 
-__all__ = ["Abandoned", "Mount", "Mounter", "PrivateFile", "PrivateFiles", "Snapshot"]
+__all__ = ["Abandoned", "Mount", "Mounter", "Owner", "PrivateFile", "PrivateFiles", "Snapshot"]

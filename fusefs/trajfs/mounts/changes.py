@@ -8,7 +8,7 @@ from msgspec import Struct
 from trajcache.errors import LimitExceeded
 from trajfs import blobs
 from trajfs.entropy import Coverage
-from trajfs.objects import Blob, Entry
+from trajfs.objects import Blob, Entry, Kind
 from trajfs.state import LinkGroups, Tree, read_links
 from trajfs.store import Batch, Reader
 from trajfs.trees import join
@@ -54,11 +54,30 @@ class Changes(Struct):
     restat: Callable[[bytes, Entry], Entry] | None = None
 
 
-class PrivateBatch(Batch):
-    """Holds what was written into entropy regions, and never reaches the store."""
+class SideBatch(Batch):
+    """Reads what `batch` has, and puts nothing in the store. It holds chunks only if it `keeps` them."""
 
-    def commit(self) -> None:
-        raise LimitExceeded(_TOO_MUCH_PRIVATE)
+    def __init__(self, batch: Batch, *, keeps: bool) -> None:
+        super().__init__(batch.store)
+        self.keeps = keeps
+        self._batch = batch
+        self._held: dict[bytes, bytes] = {}
+        self._held_bytes = 0
+
+    def put(self, kind: Kind, data: bytes, replaces: bytes = b"") -> bytes:
+        digest = kind.digest(data)
+        if kind is not Kind.CHUNK:
+            self._held[digest] = data
+        elif self.keeps:
+            self._held[digest] = data
+            self._held_bytes += len(data)
+            # A file in a mount that is in use may be read more than once.
+            if self._held_bytes > 4 * _MAX_PRIVATE_BYTES:
+                raise LimitExceeded(_TOO_MUCH_PRIVATE)
+        return digest
+
+    def get(self, kind: Kind, digest: bytes) -> bytes:
+        return self._held.get(digest) or self._batch.get(kind, digest)
 
 
 class Intake:
@@ -68,9 +87,11 @@ class Intake:
     a file to its blob in the last settled state; `learned` is the same for this snapshot.
     """
 
-    def __init__(self, batch: Batch, coverage: Coverage, known: dict[Hashable, Blob], quiet: bool) -> None:
+    def __init__(
+        self, batch: Batch, coverage: Coverage, known: dict[Hashable, Blob], quiet: bool, keeps_private: bool
+    ) -> None:
         self.batch = batch
-        self.private = PrivateBatch(batch.store)
+        self.private = SideBatch(batch, keeps=keeps_private)
         self.coverage = coverage
         self.quiet = quiet
         self.learned: dict[Hashable, Blob] = {}
@@ -81,6 +102,8 @@ class Intake:
         return self.private if self.coverage.policy(path, False) else self.batch
 
     def read_private(self, blob: Blob) -> bytes:
+        if not self.private.keeps:
+            return blob.digest
         self._private_bytes += blob.size
         if self._private_bytes > _MAX_PRIVATE_BYTES:
             raise LimitExceeded(_TOO_MUCH_PRIVATE)

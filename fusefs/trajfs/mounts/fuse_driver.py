@@ -24,10 +24,8 @@ _NODE_BYTES = 1024
 
 
 class FuseBacking:
-    arrangement = "fuse"
-
     def __init__(self, store: Store, servers: Servers, plan: Plan) -> None:
-        self._store = store
+        self.arrangement = f"fuse+owner:{plan.owner[0]}:{plan.owner[1]}" if plan.owner else "fuse"
         self._plan = plan
         dedicated = plan.at is not None and os.geteuid() != 0
         self._name = "" if dedicated else servers.new_name()
@@ -39,6 +37,7 @@ class FuseBacking:
             tuple(plan.added.values()),
             folder=bytes(plan.folder),
             journaled=plan.at is not None,
+            owner=plan.owner,
         )
         with ExitStack() as held:
             if plan.at and dedicated:

@@ -1,6 +1,5 @@
 """Clean-up that no caller should wait for."""
 
-import os
 import queue
 import subprocess
 import threading
@@ -16,7 +15,6 @@ from trajfs.mounts.children import log
 # second, so files are kept until any new one must have another second.
 _KEEP_SECONDS = 1.1
 _TICK_SECONDS = 0.25
-_FULL_BELOW_BYTES = 1 << 20
 _FOLDERS_PER_COMMAND = 1000
 
 
@@ -27,7 +25,7 @@ class Janitor:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._doomed: deque[tuple[float, Path]] = deque()
         self._removing: subprocess.Popen[bytes] | None = None
-        self._full_ns = 0
+        self.on_tick: Callable[[], None] = lambda: None
         for leftover in self._trash.iterdir():
             self.remove_soon(leftover)
         self._thread = threading.Thread(target=self._work, name="mount janitor", daemon=True)
@@ -43,10 +41,6 @@ class Janitor:
         """Take a folder out of sight now, and delete it soon."""
         self.remove_soon(folder.rename(self._trash / uuid.uuid4().hex))
 
-    def disk_was_full(self, since_ns: int) -> bool:
-        self.check_disk()
-        return self._full_ns >= since_ns
-
     def close(self) -> None:
         """Finish the jobs. Folders that are not yet due are left for the next start."""
         self._jobs.put(None)
@@ -60,7 +54,7 @@ class Janitor:
             try:
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + _TICK_SECONDS
-                    self.check_disk()
+                    self.on_tick()
                     self._remove_due()
                 job = self._jobs.get(timeout=_TICK_SECONDS)
                 if job is None:
@@ -70,11 +64,6 @@ class Janitor:
                 continue
             except Exception:
                 log.exception("cleaning up after a mount failed")
-
-    def check_disk(self) -> None:
-        disk = os.statvfs(self._trash)
-        if disk.f_bavail * disk.f_frsize < _FULL_BELOW_BYTES or (disk.f_files and disk.f_favail < 16):
-            self._full_ns = time.time_ns()
 
     def _remove_due(self) -> None:
         if self._removing and self._removing.poll() is None:

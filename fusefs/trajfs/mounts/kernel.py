@@ -110,11 +110,15 @@ def punch_hole(fd: int, offset: int, length: int) -> None:
 
 def watch_mapped_writes(fd: int) -> bool:
     """Make the next write through any mapping of this file change its times. False if that cannot be done."""
-    details = ctypes.create_string_buffer(256)
-    _checked(_libc.fstatfs(fd, details))
-    if struct.unpack_from("l", details)[0] == _TMPFS_MAGIC:
+    if is_in_memory(Path(f"/proc/self/fd/{fd}")):
         return False
     return bool(_libc.sync_file_range(fd, _long(0), _long(0), _WAIT_THEN_WRITE) == 0)
+
+
+def is_in_memory(path: Path) -> bool:
+    details = ctypes.create_string_buffer(256)
+    _checked(_libc.statfs(bytes(path), details))
+    return bool(struct.unpack_from("l", details)[0] == _TMPFS_MAGIC)
 
 
 def sync_filesystem(fd: int) -> None:

@@ -13,7 +13,7 @@ from trajfs import entropy, trees
 from trajfs.entropy import PrivateFile, PrivateFiles
 from trajfs.mounts import kernel
 from trajfs.mounts.changes import Changes, Intake
-from trajfs.mounts.protocol import Fault
+from trajfs.mounts.protocol import Fault, Owner
 from trajfs.mounts.snapshots import Assembly
 from trajfs.objects import Blob, Entry
 from trajfs.state import State
@@ -23,18 +23,22 @@ from trajfs.store import Batch, Reader
 class Snapshot(Struct, frozen=True):
     """`private` is every write to and deletion of a region so far; it must never be put in the store.
 
-    `read_entropy` and `fault` cover the time since the mount was last settled, so a snapshot that is only
-    looked at hides neither from the next. A step with a fault must not be reused.
+    The rest covers the time since the mount was last settled, so a snapshot that is only looked at hides
+    nothing from the next. A step with a fault must not be reused, nor one that may have found the disk full.
     """
 
     state: State
     private: PrivateFiles = ()
     read_entropy: bool = False
     fault: Fault | None = None
+    disk_may_have_filled: bool = False
 
 
 class Plan(Struct, frozen=True):
-    """What a driver is to mount. `folder` is the mount's own, and `at` is set for a user's mount."""
+    """What a driver is to mount. `folder` is the mount's own, and `at` is set for a user's mount.
+
+    Stored uid and gid 0 show as `owner`, and what that user writes is stored under them.
+    """
 
     state: State
     folder: Path
@@ -43,6 +47,7 @@ class Plan(Struct, frozen=True):
     added: dict[bytes, PrivateFile] = {}
     seeded: dict[bytes, PrivateFile] = {}
     private: PrivateFiles = ()
+    owner: Owner | None = None
 
     @classmethod
     def of(
@@ -68,6 +73,7 @@ class Observation(Struct):
     changes: Changes | None
     read_entropy: bool = False
     fault: Fault | None = None
+    disk_may_have_filled: bool = False
 
 
 class Backing(Protocol):
@@ -113,23 +119,28 @@ class Mount:
         self._learned: tuple[State, dict[Hashable, Blob]] | None = None
         self._read_entropy = False
         self._fault: Fault | None = None
+        self._disk_may_have_filled = False
         self._lock = threading.Lock()
         self._closed = False
 
-    def snapshot(self, batch: Batch, window: tuple[int, int] | None, *, quiet: bool = False) -> Snapshot:
+    def snapshot(
+        self, batch: Batch, window: tuple[int, int] | None, *, quiet: bool = False, keeps_private: bool = True
+    ) -> Snapshot:
         """Put what the mount holds now into `batch`, which the caller commits.
 
         `window` is the step's run time in ns; None means all the time since mounting. `quiet` promises that
-        no process is left in the mount, which saves reading each changed file twice.
+        no process is left in the mount, which saves reading each changed file twice. Without `keeps_private`,
+        `private` only says which files were written, and they may have any size.
         """
         with self._lock:
             if self._closed:
                 raise Refused(f"{self.path} is no longer mounted")
             plan = self.plan
-            intake = Intake(batch, entropy.coverage_of(plan.state.regions), self._known, quiet)
+            intake = Intake(batch, entropy.coverage_of(plan.state.regions), self._known, quiet, keeps_private)
             seen = self.backing.observe(intake)
             self._read_entropy |= seen.read_entropy
             self._fault = self._fault or seen.fault
+            self._disk_may_have_filled |= seen.disk_may_have_filled
             if seen.changes is None:
                 return Snapshot(self.settled, self._private(plan.added), self._read_entropy, self._fault)
             # The mount goes on showing directory times that earlier snapshots set aside.
@@ -139,8 +150,12 @@ class Mount:
             state = assembly.state(self.settled, self._first_run_ns, end)
             self._learned = state, intake.learned
             self.backing.produced(state)
-            read_entropy = self._read_entropy or assembly.moved_entropy
-            return Snapshot(state, self._private(assembly.region_files), read_entropy, self._fault)
+            read_entropy = self._read_entropy or assembly.exposed_entropy
+            private = self._private(assembly.region_files)
+            return Snapshot(state, private, read_entropy, self._fault, self._disk_may_have_filled)
+
+    def suspect_full_disk(self) -> None:
+        self._disk_may_have_filled = True
 
     def settle(self, state: State) -> None:
         """The last snapshot is durable as `state`. Later snapshots, and recovery, start from it."""
@@ -149,6 +164,7 @@ class Mount:
                 return
             self._on_settle(state)
             self.settled, self._read_entropy, self._fault = state, False, None
+            self._disk_may_have_filled = False
             taken, self._learned = self._learned, None
             same = taken and taken[0].tree.root.content() == state.tree.root.content()
             self._known = taken[1] if taken and same else {}

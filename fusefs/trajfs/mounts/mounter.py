@@ -16,13 +16,14 @@ from msgspec.structs import replace
 from trajcache.errors import InvalidInput, LimitExceeded, Refused, TrajCacheError
 from trajcache.hashing import Domain
 from trajfs.entropy import PrivateFiles
-from trajfs.mounts import kernel, recovery
+from trajfs.mounts import disk, kernel, recovery
 from trajfs.mounts.anchors import Anchors
 from trajfs.mounts.children import log
 from trajfs.mounts.fuse_driver import FuseBacking
 from trajfs.mounts.janitor import Janitor
 from trajfs.mounts.mount import Backing, Mount, Plan
 from trajfs.mounts.overlay_driver import SPARSE, OverlayDriver
+from trajfs.mounts.protocol import Owner
 from trajfs.mounts.recovery import Abandoned, Record
 from trajfs.mounts.servers import ServerDied, Servers
 from trajfs.objects import new_directory
@@ -75,11 +76,12 @@ class Mounter:
         seed: bytes,
         private: PrivateFiles = (),
         at: Path | None = None,
-        note: bytes = b"",
+        caller: Owner | None = None,
     ) -> Mount:
         """Mount the whole tree in a private place for a step, or `state.shown` at a user's empty folder `at`.
 
-        Only a user's mount keeps its writes, and `note`, through a crash. The caller closes the mount.
+        Only a user's mount keeps its writes through a crash. Whoever asked closes the mount. Under root, an
+        ordinary `caller` owns the folders that are made for `at`, and stands in for root in a workspace.
         """
         if at:
             at = Path(os.path.realpath(at))
@@ -87,7 +89,12 @@ class Mounter:
         else:
             folder = self._folder / "steps" / str(next(self._numbers))
         plan = Plan.of(self._store, state, folder, at, seed, private)
-        record = Record(bytes(at), note, state, state, seed, private, time.time_ns()) if at else None
+        owner = caller if caller and caller[0] and os.geteuid() == 0 else None
+        if owner and state.config.kind == "workspace":
+            plan = replace(plan, owner=owner)
+        if at:
+            self._prepare_mount_point(at, owner)
+        record = Record(bytes(at), state, state, seed, private, time.time_ns()) if at else None
         self._reserve(plan)
         try:
             folder.mkdir()
@@ -108,7 +115,7 @@ class Mounter:
             if folder.exists():
                 self._janitor.discard(folder)
             if isinstance(error, OSError):
-                kind = LimitExceeded if self._janitor.disk_was_full(time.time_ns()) else Refused
+                kind = LimitExceeded if disk.is_full(os.statvfs(self._folder)) else Refused
                 raise kind(f"cannot mount at {at or folder}: {error.strerror}") from error
             raise
         finally:
@@ -122,7 +129,8 @@ class Mounter:
 
     def check_disk(self) -> None:
         """Call before freeing space, or a step that has just found the disk full would pass for a sound one."""
-        self._janitor.check_disk()
+        if self._overlay:
+            self._overlay.disk.look()
 
     def anchor_bytes(self) -> int:
         return self._anchors.disk_bytes()
@@ -163,8 +171,6 @@ class Mounter:
             self._overlay.close()
 
     def _reserve(self, plan: Plan) -> None:
-        if plan.at:
-            self._check_mount_point(plan.at)
         with self._lock:
             if self._closed:
                 raise Refused("the daemon is shutting down")
@@ -175,11 +181,15 @@ class Mounter:
     def _plans(self) -> list[Plan]:
         return [*self._arriving.values(), *(mount.plan for mount in self._mounts)]
 
-    def _check_mount_point(self, at: Path) -> None:
+    def _prepare_mount_point(self, at: Path, owner: Owner | None) -> None:
         if at.is_relative_to(self._folder):
             raise InvalidInput(f"{at} is inside the daemon's own folder")
         try:
+            missing = [folder for folder in (at, *at.parents) if not os.path.lexists(folder)]
             at.mkdir(parents=True, exist_ok=True)
+            for folder in missing:
+                if owner:
+                    os.lchown(folder, *owner)
             if os.path.ismount(at):
                 raise Refused(f"{at} is already a mount point; unmount it or choose another folder")
             with os.scandir(at) as names:
@@ -238,18 +248,20 @@ class Mounter:
                 self._janitor.discard(folder)
 
     def _try_overlay(self, *, required: bool) -> None:
-        overlay = OverlayDriver(
-            self._store, self._folder, self._source, self._servers, self._anchors, self._janitor
-        )
+        overlay = None
         try:
             if os.geteuid() != 0:
                 raise Refused("it needs a daemon that runs as root")
+            overlay = OverlayDriver(
+                self._store, self._folder, self._source, self._servers, self._anchors, self._janitor
+            )
             folder = self._folder / "steps" / "probe"
             folder.mkdir()
             self._janitor.remove_soon(folder)
             overlay.probe(Plan(State(Tree(new_directory(b"")), RunConfig("image")), folder))
         except (OSError, TrajCacheError) as error:
-            overlay.close()
+            if overlay:
+                overlay.close()
             if required:
                 raise Refused(
                     f"the overlay driver cannot work in {self._folder}: {error}; "
@@ -257,7 +269,7 @@ class Mounter:
                 ) from error
             log.info("using the fuse driver, as the overlay driver cannot work here: %s", error)
         else:
-            self._overlay = overlay
+            self._overlay, self._janitor.on_tick = overlay, overlay.disk.look
 
 
 def _check_fuse() -> None:

@@ -21,6 +21,7 @@ from trajfs import trees
 from trajfs.mounts import kernel, plain, upper
 from trajfs.mounts.anchors import Anchor, Anchors, Line
 from trajfs.mounts.changes import Intake, with_ancestors
+from trajfs.mounts.disk import DiskWatch
 from trajfs.mounts.janitor import Janitor
 from trajfs.mounts.mount import Observation, Plan
 from trajfs.mounts.protocol import AddView, Fault
@@ -69,7 +70,7 @@ class OverlayBacking:
         self._plain_layers = plain_layers
         self._watch = watch
         self._observed_ns = time.time_ns()
-        driver.janitor.check_disk()
+        driver.disk.look()
 
     def observe(self, intake: Intake) -> Observation:
         handles = [path / plain.HANDLES_FILE for path in self._plain_layers]
@@ -77,10 +78,12 @@ class OverlayBacking:
         changes = reader.changes()
         changes.restat = reader.restat if self._plain_layers else None
         read_entropy, fault = self._watch.news() if self._watch else (False, None)
-        if self._driver.janitor.disk_was_full(self._observed_ns):
-            fault = fault or Fault("the disk under the mount was full", out_of_space=True)
+        disk, since_ns = self._driver.disk, self._observed_ns
+        disk.look()
         self._observed_ns = time.time_ns()
-        return Observation(changes, read_entropy, fault)
+        if disk.full_ns >= since_ns:
+            fault = fault or Fault("the disk under the mount was full", out_of_space=True)
+        return Observation(changes, read_entropy, fault, disk.doubt_ns >= since_ns)
 
     def flush(self) -> None:
         pass
@@ -97,7 +100,8 @@ class OverlayDriver:
         self, store: Store, folder: Path, source: str, servers: Servers, anchors: Anchors, janitor: Janitor
     ) -> None:
         self.anchors = anchors
-        self.janitor = janitor
+        self.disk = DiskWatch(folder)
+        self._janitor = janitor
         self._store = store
         self._folder = folder
         self._source = source
@@ -112,7 +116,9 @@ class OverlayDriver:
         os.close(self._folder_fd)
 
     def mount(self, plan: Plan) -> OverlayBacking | None:
-        """None if this state needs the fuse driver."""
+        """None if this mount needs the fuse driver."""
+        if plan.owner:
+            return None
         tree, top = plan.state.tree, plan.top_entry(self._store)
         with ExitStack() as held:
             line, anchor = self.anchors.acquire(plan.state)
@@ -231,6 +237,6 @@ class OverlayDriver:
         try:
             plain.write_layer(self._store, tree, folder, with_ancestors([top, *files]))
         except BaseException:
-            self.janitor.discard(folder)
+            self._janitor.discard(folder)
             raise
-        return _Layer(folder, lambda: self.janitor.discard(folder))
+        return _Layer(folder, lambda: self._janitor.discard(folder))

@@ -13,6 +13,9 @@ JOURNAL_FILE = "journal"
 # the view's caches, which for a large one takes seconds.
 VIEW_ROOT = "tree"
 
+# A uid and a gid.
+Owner = tuple[int, int]
+
 
 class Message(Struct, array_like=True, tag=True):
     pass
@@ -23,6 +26,7 @@ class AddView(Message):
 
     Without a name it is the server's own root. With `under`, show only what overlayfs needs on top of that
     listing, and leave out `omitted`. With `folder`, the view is writable and keeps its writes there.
+    Stored owner 0 shows as `owner`, or else as the server's own user.
     """
 
     name: str
@@ -35,6 +39,7 @@ class AddView(Message):
     omitted: tuple[bytes, ...] = ()
     folder: bytes = b""
     journaled: bool = False
+    owner: Owner | None = None
 
 
 class Start(Message):

@@ -22,7 +22,6 @@ _RECORD_FILE = "record"
 
 class Record(Struct, frozen=True):
     path: bytes
-    note: bytes
     base: State
     settled: State
     seed: bytes
@@ -72,7 +71,6 @@ class Abandoned:
 
     def __init__(self, folder: Path, record: Record, on_discard: Callable[["Abandoned"], None]) -> None:
         self.path = Path(os.fsdecode(record.path))
-        self.note = record.note
         self.state = record.settled
         self.base = record.base
         self.folder = folder
@@ -83,7 +81,7 @@ class Abandoned:
         """What the mount held. Writes into entropy regions are left out."""
         record = self._record
         plan = Plan.of(batch, self.base, self.folder, self.path, record.seed, record.private)
-        intake = Intake(batch, entropy.coverage_of(self.base.regions), {}, quiet=True)
+        intake = Intake(batch, entropy.coverage_of(self.base.regions), {}, quiet=True, keeps_private=False)
         changes = (upper.read_offline if upper.exists(plan) else fuse_driver.read_offline)(plan, intake)
         assembly = Assembly(intake, self.base, plan.added, plan.top, changes)
         return assembly.state(self.state, record.mounted_ns, time.time_ns())

@@ -50,7 +50,8 @@ class Assembly:
             if folder.origin is not None
         }
         self.region_files: dict[bytes, PrivateFile] = {}
-        self.moved_entropy = False
+        # Whether a region's bytes lie where a driver may not see them read.
+        self.exposed_entropy = False
         if base.regions:
             self._take_out_regions(added)
 
@@ -106,20 +107,22 @@ class Assembly:
             if path == file.path:
                 self.region_files[path] = file
             elif path is not None:
-                self.moved_entropy = True
+                self.exposed_entropy = True
                 blob = file.entry.blob and blobs.write(self._intake.batch_for(path), file.data)
                 self._place(path, Seen(replace(file.entry, blob=blob)))
         leaving = []
         for path, folder in self._root.folders():
             for name, child in folder.children.items():
                 if child and self._intake.coverage.policy(join(path, name), child.entry.listing is not None):
-                    self._keep_private(join(path, name), child.entry)
+                    self._keep_private(join(path, name), child.entry, added)
                     leaving.append((folder, name))
         for folder, name in leaving:
             folder.children[name] = None
 
-    def _keep_private(self, path: bytes, entry: Entry) -> None:
+    def _keep_private(self, path: bytes, entry: Entry, added: dict[bytes, PrivateFile]) -> None:
         data = self._intake.read_private(entry.blob) if entry.blob else b""
+        if data and path in added and data == added[path].data:
+            self.exposed_entropy = True
         bare = replace(entry, links=1, blob=entry.blob and Blob(), listing=entry.listing and Listing())
         self.region_files[path] = PrivateFile(path, bare, data)
 

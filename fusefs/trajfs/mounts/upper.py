@@ -16,10 +16,10 @@ from trajcache.errors import Refused
 from trajfs import blobs, trees
 from trajfs.editor import check_depth
 from trajfs.mounts import kernel
-from trajfs.mounts.changes import OVERLAY_XATTR, Changes, Intake, Seen, links_of
+from trajfs.mounts.changes import OVERLAY_XATTR, Changes, Intake, Seen, SideBatch, links_of
 from trajfs.mounts.mount import Plan
 from trajfs.mounts.plain import Handles
-from trajfs.objects import Blob, Entry, Kind, Listing
+from trajfs.objects import Blob, Entry, Listing
 from trajfs.store import Batch
 from trajfs.trees import join, show
 
@@ -58,11 +58,6 @@ def written_bytes(folder: Path) -> int:
                     if stat.S_ISDIR(status.st_mode):
                         pending.append(item.path)
     return total
-
-
-class _Unstored(Batch):
-    def put(self, kind: Kind, data: bytes, replaces: bytes = b"") -> bytes:
-        return kind.digest(data)
 
 
 class Reader:
@@ -221,7 +216,7 @@ class Reader:
         if self._intake.quiet:
             status = os.fstat(fd)
             return status, blobs.write_file(batch, fd, status.st_size), False
-        unstored = _Unstored(batch.store)
+        unstored = SideBatch(batch, keeps=False)
         earlier: tuple[os.stat_result, Blob] | None = None
         for _ in range(_READS_OF_A_CHANGING_FILE):
             status = os.fstat(fd)

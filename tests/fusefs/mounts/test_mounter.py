@@ -13,12 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
+from tests.daemon.service.machine import small_disk
 from tests.fusefs.mounts.rig import Rig, sh
 from tests.fusefs.mounts.test_model import ACLS
-from tests.support import CHECKOUT, eventually, require_programs
+from tests.support import CHECKOUT, eventually, require_programs, require_root
 from tests.unprivileged import USER, unprivileged, user_folder
 from trajcache.errors import Refused
-from trajfs.mounts import kernel
+from trajfs.mounts import janitor, kernel
 
 
 def mounts_under(folder):
@@ -157,7 +158,7 @@ store = Store(Path(sys.argv[1]))
 mounter = Mounter(store, Path(sys.argv[2]), sys.argv[3])
 state = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=State)
 mounter.mount(state, seed=b"")
-mount = mounter.mount(state, seed=b"", at=Path(sys.argv[4]), note=b"branch 7")
+mount = mounter.mount(state, seed=b"", at=Path(sys.argv[4]))
 sh(mount.path, "echo 2 >>f")
 with store.batch() as batch:
     settled = mount.snapshot(batch, None).state
@@ -179,7 +180,7 @@ def test_a_crash_keeps_a_users_writes(rig):
     rig.restart()
     assert not mounts_under(at) and len(mounts_under(rig.home)) == 1
     abandoned, recovered = rig.recovered()
-    assert (abandoned.path, abandoned.note) == (at, b"branch 7")
+    assert abandoned.path == at
     assert rig.read(abandoned.state, b"workspace/f") == b"1\n2\n"
     assert rig.read(recovered, b"workspace/f") == b"1\n2\n3\n"
     assert rig.entry(recovered, b"workspace/e/g") and not rig.entry(recovered, b"workspace/id")
@@ -190,32 +191,61 @@ def test_a_crash_keeps_a_users_writes(rig):
 
 
 @pytest.mark.parametrize("driver", ["fuse", "overlay"])
-def test_a_full_disk_is_a_fault(store, tmp_path, make_rig, driver):
-    small = tmp_path / "small"
-    small.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4M", "tmpfs", small], check=True)
-    try:
-        rig = Rig(store, small, driver)
+def test_a_full_disk_is_a_fault(store, make_rig, driver):
+    with small_disk("tmpfs", 4) as small:
+        rig = Rig(store, small.folder, driver)
         try:
             snapshot = rig.step(rig.state(), "yes 2>&1 >f || true")
             assert "No space left" in rig.output and snapshot.fault.out_of_space
         finally:
             rig.mounter.close()
-    finally:
-        kernel.unmount(small)
+
+
+@pytest.mark.parametrize("writer", ["yes >f", "dd if=/dev/zero of=f bs=1M oflag=direct"])
+def test_a_disk_that_fills_between_two_looks_is_noticed(store, make_rig, monkeypatch, writer):
+    require_programs("mkfs.ext4")
+    monkeypatch.setattr(janitor, "_TICK_SECONDS", 3600)
+    with small_disk("ext4", 32) as small:
+        rig = Rig(store, small.folder, "overlay")
+        try:
+            snapshot = rig.step(rig.state(), f"({writer}) 2>&1 || rm f; sync -f {small.folder}")
+            assert "No space left" in rig.output and snapshot.fault is None and snapshot.disk_may_have_filled
+        finally:
+            rig.mounter.close()
+
+
+def test_a_roomy_disk_is_not_doubted(overlay):
+    assert not overlay.step(overlay.state(), "head -c 1M /dev/zero >f").disk_may_have_filled
+
+
+def test_a_caller_stands_in_for_root_in_a_workspace_alone(rig):
+    caller, mine = (USER.pw_uid, USER.pw_gid), f"{USER.pw_uid}:{USER.pw_gid}"
+    script = "echo 1 >old; chmod 600 old; touch theirs; chown 77:78 theirs; cp /usr/bin/id .; chmod 4755 id"
+    state, at = rig.state(script, "workspace"), rig.new_folder() / "new/folder"
+    mount = rig.mount(state, at=at, caller=caller)
+    assert rig.commit(mount).state == state and at.parent.stat().st_uid == USER.pw_uid
+    work = f"echo 2 >>old; mkdir d; echo 3 >d/new; chown {mine} d; ! echo >theirs; stat -c %u:%g old d theirs"
+    assert as_user(mount, work).split() == [mine, mine, "77:78"]
+    assert sh(at, "touch roots; ./id -u") == "0"
+    rig.restart()
+    after = rig.recovered()[1]
+    assert rig.read(after, b"workspace/old") == b"1\n2\n"
+    names = (b"old", b"d", b"d/new", b"roots", b"theirs")
+    assert [rig.entry(after, b"workspace/" + name).content()[1:3] for name in names] == [(0, 0)] * 4 + [
+        (77, 78)
+    ]
+    assert sh(rig.mount(rig.state(script), at=at, caller=caller).path, "stat -c %u:%g old") == "0:0"
+
+
+def as_user(mount, script):
+    user = {"user": USER.pw_uid, "group": USER.pw_gid, "extra_groups": []}
+    return subprocess.run(["sh", "-c", script], cwd=mount.path, capture_output=True, text=True, **user).stdout
 
 
 def test_setuid_works_in_a_step_and_not_in_a_users_mount(rig):
     state = rig.state(
         "cp /usr/bin/id .; chmod 4755 id; mknod null c 1 3; mkdir -m 777 open; echo s >s; chmod 600 s"
     )
-
-    def as_user(mount, script):
-        user = {"user": USER.pw_uid, "group": USER.pw_gid, "extra_groups": []}
-        return subprocess.run(
-            ["sh", "-c", script], cwd=mount.path, capture_output=True, text=True, **user
-        ).stdout
-
     assert as_user(rig.mount(state), "./id -u") == "0\n"
     assert stat.S_IMODE(rig.home.stat().st_mode) == 0o700
     users = rig.mount(state, at=rig.new_folder())
@@ -267,6 +297,15 @@ assert str(folder) not in Path("/proc/self/mountinfo").read_text() and not rig.s
 def test_an_ordinary_user_is_root_in_the_state():
     with user_folder() as folder:
         subprocess.run(unprivileged(sys.executable, "-c", ORDINARY_USER, folder), cwd=CHECKOUT, check=True)
+
+
+def test_an_ordinary_user_is_told_when_mounts_could_not_be_undone(store, tmp_path, monkeypatch):
+    require_root()
+    exists = os.path.exists
+    monkeypatch.setattr(os, "geteuid", lambda: USER.pw_uid)
+    monkeypatch.setattr(os.path, "exists", lambda path: path != "/etc/mtab" and exists(path))
+    with pytest.raises(Refused, match="ln -s /proc/self/mounts /etc/mtab"):
+        Rig(store, tmp_path, "auto")
 
 
 @pytest.mark.parametrize("runtime", ["bwrap", "podman"])

@@ -1,10 +1,13 @@
 """Entropy regions, as a mount shows them and a snapshot leaves them out."""
 
+import os
+
 import msgspec
 import pytest
 
 from tests.fusefs.mounts.rig import BALLAST, SEED, sh
-from trajfs import entropy
+from trajcache.errors import LimitExceeded
+from trajfs import entropy, store
 from trajfs.mounts import PrivateFiles
 
 REGIONS = {b"/etc/machine-id": "machine-id", b"/keys/*.key": "random:8", b"/cache": "remove"}
@@ -97,3 +100,31 @@ def test_regions_work_on_an_anchor(overlay):
             snapshot = overlay.step(parent, "cat etc/machine-id; ls etc | wc -l", seed=seed)
             assert snapshot.read_entropy and snapshot.state == parent and "anchor" in overlay.arrangement
             assert overlay.output == entropy.seeded(state, seed)[b"etc/machine-id"].decode() + "2"
+
+
+def test_large_writes_never_reach_the_store(rig, state, monkeypatch):
+    monkeypatch.setattr(store, "_SPILL_BYTES", 1000)
+    mount, data = rig.mount(state), b"SECRET" * 100_000
+    (mount.path / "cache").write_bytes(data)
+    assert rig.commit(mount).private[0].data == data
+    os.truncate(mount.path / "cache", 33 << 20)
+    with pytest.raises(LimitExceeded, match="32 MiB"):
+        rig.commit(mount, quiet=True)
+    dropped = rig.commit(mount, quiet=True, keeps_private=False)
+    assert dropped.state == state and dropped.private
+    assert not stored(rig, b"SECRET")
+
+
+def test_a_file_can_have_names_inside_and_outside_a_region(rig, state):
+    pairs = "for n in 1 2 3; do echo $n >a$n; ln a$n cache/a$n; echo $n >cache/z$n; ln cache/z$n z$n; done"
+    snapshot = rig.step(state, f"echo 0 >first; mkdir cache; ln first cache/first; {pairs}")
+    assert rig.read(snapshot.state, b"z2") == b"2\n" and not snapshot.state.tree.links
+    assert {file.path: file.data for file in snapshot.private}[b"cache/first"] == b"0\n"
+
+
+def test_reading_a_file_that_an_earlier_step_opened_for_writing_is_noticed(rig, state):
+    mount = rig.mount(state)
+    for script in (": >>etc/machine-id", "cat etc/machine-id"):
+        sh(mount.path, script)
+        snapshot = rig.commit(mount)
+    assert snapshot.read_entropy and not snapshot.private

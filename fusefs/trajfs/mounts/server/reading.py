@@ -74,7 +74,6 @@ class Reading:
         self._listings: dict[int, list[tuple[bytes, Node | None]]] = {}
         self._open_folders: dict[int, int] = {}
         self._handles = itertools.count(1)
-        self._uid, self._gid = os.geteuid(), os.getegid()
         # pyfuse3 has sent each reply before the next handler runs, so one of each will do.
         self._attributes, self._absent = EntryAttributes(), EntryAttributes()
         for reply in (self._attributes, self._absent):
@@ -118,8 +117,8 @@ class Reading:
         reply.generation = 0 if node.group is None else node.group + 1
         reply.st_mode = entry.mode
         reply.st_nlink = node.links
-        reply.st_uid = entry.uid or self._uid
-        reply.st_gid = entry.gid or self._gid
+        reply.st_uid = entry.uid or node.view.uid
+        reply.st_gid = entry.gid or node.view.gid
         reply.st_rdev = entry.device
         reply.st_mtime_ns = entry.mtime_ns
         reply.st_ctime_ns = entry.ctime_ns
@@ -137,9 +136,6 @@ class Reading:
                 held = min(held, chunks * CHUNK_BYTES)
             reply.st_blocks = -(-held // _BLOCK_BYTES) * (_BLOCK_BYTES // 512)
         return self._attributes
-
-    def stored_owner(self, uid: int, gid: int) -> tuple[int, int]:
-        return 0 if uid == self._uid else uid, 0 if gid == self._gid else gid
 
     @handler
     def lookup(self, folder: Folder, name: bytes, ctx: RequestContext) -> EntryAttributes:

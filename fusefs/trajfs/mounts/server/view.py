@@ -6,6 +6,7 @@ changed needs no memory, however long the kernel keeps it.
 """
 
 import errno
+import os
 import stat
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
@@ -114,6 +115,7 @@ class View:
         self.table = table
         self.store = table.store
         self.spec = spec
+        self.uid, self.gid = spec.owner or (os.geteuid(), os.getegid())
         self._pages: list[int] = []
         self._held: dict[int, Node] = {}
         self._linked: dict[int, Node] = {}
@@ -131,6 +133,9 @@ class View:
         number = self.table.new_page(page)
         self._pages.append(number)
         return number << _PAGE_SHIFT | inode & _LOW
+
+    def stored_owner(self, uid: int, gid: int) -> tuple[int, int]:
+        return 0 if uid == self.uid else uid, 0 if gid == self.gid else gid
 
     def hold(self, node: Node) -> None:
         self._held[node.id] = self.table.nodes[node.id] = node

@@ -121,9 +121,9 @@ class Filesystem(Reading):
             if entry.xattrs and (access := dict(entry.xattrs).get(acl.ACCESS)):
                 changes["xattrs"] = _with_xattr(node, acl.ACCESS, acl.with_mode(access, wanted.st_mode))
         if fields.update_uid:
-            changes["uid"] = self.stored_owner(wanted.st_uid, 0)[0]
+            changes["uid"] = view.stored_owner(wanted.st_uid, 0)[0]
         if fields.update_gid:
-            changes["gid"] = self.stored_owner(0, wanted.st_gid)[1]
+            changes["gid"] = view.stored_owner(0, wanted.st_gid)[1]
         if fields.update_atime:
             node.atime_ns = _in_range(wanted.st_atime_ns)
         elif fields.update_mtime and node.atime_ns is None:
@@ -144,7 +144,7 @@ class Filesystem(Reading):
         device: int = 0,
     ) -> Node:
         assert isinstance(folder.view, WritableView)
-        uid, gid = self.stored_owner(ctx.uid, ctx.gid)
+        uid, gid = folder.view.stored_owner(ctx.uid, ctx.gid)
         is_folder = stat.S_ISDIR(mode)
         if folder.entry.mode & stat.S_ISGID:
             gid = folder.entry.gid
