@@ -14,6 +14,7 @@ from trajcache.names import ProvenanceName, StateId
 from trajcached import comparison, reuse
 from trajcached.events import Events
 from trajcached.graph import Graph
+from trajcached.hurry import about_to_wait
 from trajcached.index import Index
 from trajcached.ledger import Change, Ledger, Table
 from trajcached.quarantine import Quarantine
@@ -22,6 +23,7 @@ from trajfs.store import Store
 
 _MOST_DERIVATIONS = 8
 _MOST_REMEMBERED = 100_000
+_MOST_QUICK_LINKS = 200
 
 
 class Link(Struct, frozen=True, array_like=True):
@@ -164,6 +166,8 @@ class Derivations:
                 change.afterwards(self._index.doubt)
 
     def _flaw(self, derivation: Derivation, policy_of: Callable[[Link], Policy]) -> str:
+        if len(derivation.links) > _MOST_QUICK_LINKS:
+            about_to_wait()
         toolbox, now = self._quarantine.toolbox, time.time_ns()
         for tool, definition in derivation.relied_on:
             if tool in toolbox.distrusted or toolbox.definitions.get(tool) != definition:

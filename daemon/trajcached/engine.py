@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from trajcache.errors import Damaged, Refused
+from trajcache.history import Execution
 from trajcache.names import StateId
 from trajcached import reuse
 from trajcached.calls import Call, Calls
@@ -12,6 +13,7 @@ from trajcached.events import Events
 from trajcached.executor import Executor
 from trajcached.fingerprint import Fingerprints
 from trajcached.graph import Graph, StateRecord
+from trajcached.hurry import about_to_wait
 from trajcached.index import Index
 from trajcached.ledger import Change, Ledger
 from trajcached.outputs import Transcript
@@ -21,6 +23,7 @@ from trajcached.rollout import Outcome, Purpose, Rollout
 from trajcached.waiting import Flights, KeyedLocks, Turns, in_thread
 
 AGAIN = Verdict("never", "it was run again on purpose")
+_MOST_QUICK_OUTPUT_BYTES = 64 << 10
 
 
 class Engine:
@@ -77,12 +80,21 @@ class Engine:
             key, call.policy, waiting_since_ns=rollout.since_ns, in_recipe=not rollout.keeps_entropy_writes
         )
 
+    def serving(self, execution: Execution, parent: StateId, call: Call) -> None:
+        """Call before a hit is taken, or its output read."""
+        stdout, stderr = execution.stdout, execution.stderr
+        if stdout.size + stderr.size > _MOST_QUICK_OUTPUT_BYTES:
+            about_to_wait()
+        if self.remote.is_set and (stdout.blob or stderr.blob):
+            about_to_wait()
+        self.on_hit(parent, call)
+
     def take_hit(self, change: Change, rollout: Rollout, call: Call, verdict: Verdict) -> Outcome:
         """Judge inside the same change, so that eviction cannot come between."""
         assert verdict.track is not None
         execution = self._index.execution(verdict.track.execution_id)
         outcome = Outcome("exec", call.action, call.digest, execution, "hit", verdict.cause, verdict.reason)
-        self.on_hit(rollout.head, call)
+        self.serving(execution, rollout.head, call)
         rollout.advance(change, outcome)
         return outcome
 

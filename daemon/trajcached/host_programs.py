@@ -17,6 +17,7 @@ from trajcache.errors import Unavailable
 from trajcache.hashing import Domain
 from trajcached import folder_scan
 from trajcached.folder_scan import UNWATCHED, Folder
+from trajcached.hurry import about_to_wait
 from trajcached.sandbox import host
 
 _PROGRAMS = Domain("host programs")
@@ -43,6 +44,7 @@ class HostPrograms:
         # In this order: whoever empties the queue clears `_settled` first.
         if self._is_quiet() and (settled := self._settled):
             return settled
+        about_to_wait()
         begun_before = self._refreshes
         with self._lock:
             if self._closed:

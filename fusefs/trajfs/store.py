@@ -159,7 +159,7 @@ class Store:
         return Batch(self)
 
     @contextmanager
-    def writing(self) -> Iterator[lmdb.Transaction]:
+    def writing(self) -> Iterator["lmdb.Transaction[bytes]"]:
         """One durable transaction. It belongs to the calling thread, and other writers wait for it."""
         try:
             with self.env.begin(write=True) as txn:

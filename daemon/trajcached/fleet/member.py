@@ -22,6 +22,7 @@ from trajcached.fleet.leases import Lease
 from trajcached.fleet.losses import write_off
 from trajcached.fleet.publishing import Publisher
 from trajcached.fleet.shelf import Shelf
+from trajcached.hurry import about_to_wait
 from trajcached.node import Node
 from trajcached.remote import Remote
 from trajcached.waiting import in_thread
@@ -48,6 +49,8 @@ class Member(Remote):
         self._auto_push = (
             AutoPush(node, self.publisher, self.shelf, self.consultation) if node.config.auto_push else None
         )
+        if self._auto_push:
+            node.index.on_learned = self._auto_push.add_step
         self._finders = ThreadPoolExecutor(_FINDERS, "finder")
         self._finding: dict[object, Future[bool]] = {}
         self._lock = threading.Lock()
@@ -64,10 +67,6 @@ class Member(Remote):
 
     def find_target(self, target: str) -> bool:
         return self._find(target, lambda asking: asking.target(target))
-
-    def step_recorded(self, key: bytes) -> None:
-        if self._auto_push:
-            self._auto_push.add_step(key)
 
     @asynccontextmanager
     async def leasing(self, name: ProvenanceName, reusable: bool = True) -> AsyncIterator[None]:
@@ -99,6 +98,7 @@ class Member(Remote):
     def _find(self, subject: object, ask: Callable[[Consultation], None]) -> bool:
         if self.bucket.trouble or self.shelf.closed.is_set():
             return False
+        about_to_wait()
         with self._lock:
             future = self._finding.get(subject) or self._finders.submit(self._consult, subject, ask)
             self._finding[subject] = future

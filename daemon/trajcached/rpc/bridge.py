@@ -11,6 +11,7 @@ import outcome
 import trio
 
 from trajcache.errors import Unavailable
+from trajcached.hurry import about_to_wait
 
 T = TypeVar("T")
 Emit = Callable[[Any], None]
@@ -103,6 +104,7 @@ class Caller:
         self._lock = threading.Lock()
 
     def follow(self, work: Callable[[Emit], Awaitable[T]]) -> Job[T]:
+        about_to_wait()
         job: Job[T] = Job()
         if not self._is_watched:
             self._is_watched = True

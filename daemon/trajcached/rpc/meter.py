@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -16,7 +17,8 @@ Handler = Any
 # Upper ends, from 25 microseconds to 5,000 seconds. One more bucket takes the rest.
 BUCKET_SECONDS = tuple(float(f"{digits}e{power}") for power in range(-5, 4) for digits in (1, 2.5, 5))[1:]
 _SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
-_ENDLESS = ("Watch",)
+# A pipe counts each of its requests itself.
+_ENDLESS = ("Watch", "Pipe")
 
 
 class Histogram:
@@ -48,7 +50,7 @@ class Meter(grpc.ServerInterceptor):
         if handler is None or name in _ENDLESS or not details.method.startswith("/trajcache."):
             return handler
         shape = next(shape for shape in _SHAPES if getattr(handler, shape))
-        timed = self._pipe if name == "Pipe" else self._stream if handler.response_streaming else self._single
+        timed = self._stream if handler.response_streaming else self._single
         self._handlers[details.method] = handler._replace(**{shape: timed(name, getattr(handler, shape))})
         return self._handlers[details.method]
 
@@ -57,55 +59,39 @@ class Meter(grpc.ServerInterceptor):
         while present := present & self._under_way.copy():
             await trio.sleep(0.01)
 
+    @contextmanager
+    def under_way(self, context: grpc.ServicerContext) -> Iterator[None]:
+        self._under_way.add(context)
+        try:
+            yield
+        finally:
+            self._under_way.discard(context)
+
+    def count(self, name: str, last_response: object, began: float) -> None:
+        """A call that failed has no response."""
+        self.latencies[_operation(name, last_response)].add(perf_counter() - began)
+
     def _single(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def timed(request: object, context: grpc.ServicerContext) -> Any:
             began, response = perf_counter(), None
-            self._under_way.add(context)
-            try:
-                return (response := method(request, context))
-            finally:
-                self._under_way.discard(context)
-                self.latencies[_operation(name, response)].add(perf_counter() - began)
+            with self.under_way(context):
+                try:
+                    return (response := method(request, context))
+                finally:
+                    self.count(name, response, began)
 
         return timed
 
     def _stream(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def timed(request: object, context: grpc.ServicerContext) -> Iterator[Any]:
-            began, operation, response = perf_counter(), f"{name} failed", True
-            self._under_way.add(context)
-            try:
-                for response in method(request, context):
-                    yield response
-                operation = _operation(name, response)
-            finally:
-                self._under_way.discard(context)
-                self.latencies[operation].add(perf_counter() - began)
-
-        return timed
-
-    def _pipe(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(requests: Iterator[pb.PipeRequest], context: grpc.ServicerContext) -> Iterator[Any]:
-            began = ended = 0.0
-            response = pb.PipeResponse()
-
-            # The counting is done once the answer has been sent, where no caller waits for it.
-            def stamped() -> Iterator[pb.PipeRequest]:
-                nonlocal began
-                for request in requests:
-                    began = perf_counter()
-                    self._under_way.add(context)
-                    yield request
-                    self._under_way.discard(context)
-                    kind = request.WhichOneof("request") or "pipe"
-                    answer = getattr(response, kind) if response.WhichOneof("response") == kind else None
-                    self.latencies[_operation(kind.title(), answer)].add(ended - began)
-
-            try:
-                for response in method(stamped(), context):
-                    ended = perf_counter()
-                    yield response
-            finally:
-                self._under_way.discard(context)
+            began, last, response = perf_counter(), None, True
+            with self.under_way(context):
+                try:
+                    for response in method(request, context):
+                        yield response
+                    last = response
+                finally:
+                    self.count(name, last, began)
 
         return timed
 

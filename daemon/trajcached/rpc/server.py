@@ -24,6 +24,7 @@ from trajcached.rpc.files import FileCalls
 from trajcached.rpc.gate import Gate
 from trajcached.rpc.mounts import MountCalls
 from trajcached.rpc.oversight import OversightCalls
+from trajcached.rpc.pipe import PipeCalls
 from trajcached.rpc.steps import StepCalls
 from trajcached.space import service as space
 from trajcached.waiting import in_thread
@@ -86,9 +87,10 @@ class Servers:
             options=_OPTIONS + options,
             maximum_concurrent_rpcs=_MOST_CALLS,
         )
-        groups = (StepCalls, FileCalls, MountCalls, CatalogCalls, OversightCalls)
+        steps = StepCalls(node, bridge)
+        others = (group(node, bridge) for group in (FileCalls, MountCalls, CatalogCalls, OversightCalls))
         trajcache_pb2_grpc.add_TrajCacheServiceServicer_to_server(
-            exposed(*(group(node, bridge) for group in groups)), server
+            exposed(steps, PipeCalls(steps, self._monitor.meter), *others), server
         )
         services = [service.full_name for service in trajcache_pb2.DESCRIPTOR.services_by_name.values()]
         services += [package.register(node, bridge, server) for package in _PACKAGES]

@@ -14,6 +14,7 @@ from trajcache.v1 import trajcache_pb2 as pb
 from trajcached.calls import Call
 from trajcached.derivations import REUSABLE
 from trajcached.graph import check_tag
+from trajcached.hurry import about_to_wait
 from trajcached.outputs import Transcript, read_output, stream_output
 from trajcached.recipes import Plan, Progress, Realized
 from trajcached.rollout import Outcome
@@ -59,7 +60,7 @@ class StepCalls(CallGroup):
         )
 
     def Lookup(self, request: pb.LookupRequest, context: grpc.ServicerContext) -> pb.LookupResponse:
-        return self._lookup(request, wire.PIECE_BYTES)
+        return self.lookup(request)
 
     def BatchLookup(
         self, request: pb.BatchLookupRequest, context: grpc.ServicerContext
@@ -70,7 +71,7 @@ class StepCalls(CallGroup):
         room = wire.PIECE_BYTES
         for lookup in request.lookups:
             try:
-                answer = self._lookup(lookup, room // 2)
+                answer = self.lookup(lookup, room // 2)
             except TrajCacheError as error:
                 answer = pb.LookupResponse(failure=failure_of(error))
             room -= len(answer.stdout) + len(answer.stderr)
@@ -95,29 +96,10 @@ class StepCalls(CallGroup):
         yield pb.RealizeResponse(result=_realize_result(plan, realized))
 
     def Branch(self, request: pb.BranchRequest, context: grpc.ServicerContext) -> pb.BranchResponse:
-        return self._branch(request, self.caller(context))
+        return self.branch(request, self.caller(context))
 
     def Exec(self, request: pb.ExecRequest, context: grpc.ServicerContext) -> Iterator[pb.ExecResponse]:
-        yield from self._exec(request, self.caller(context))
-
-    def Pipe(
-        self, requests: Iterator[pb.PipeRequest], context: grpc.ServicerContext
-    ) -> Iterator[pb.PipeResponse]:
-        caller = self.caller(context)
-        for request in requests:
-            try:
-                match request.WhichOneof("request"):
-                    case "exec":
-                        for response in self._exec(request.exec, caller):
-                            yield pb.PipeResponse(exec=response)
-                    case "lookup":
-                        yield pb.PipeResponse(lookup=self._lookup(request.lookup, wire.PIECE_BYTES))
-                    case "branch":
-                        yield pb.PipeResponse(branch=self._branch(request.branch, caller))
-                    case _:
-                        raise InvalidInput("the request is empty")
-            except Exception as error:
-                yield pb.PipeResponse(failure=failure_of(error))
+        yield from self.exec(request, self.caller(context))
 
     def Interrupt(self, request: pb.InterruptRequest, context: grpc.ServicerContext) -> pb.InterruptResponse:
         branch = self.node.targets.branch(request.branch)
@@ -138,13 +120,14 @@ class StepCalls(CallGroup):
         else:
             yield execution.stdout.inline[taken[0] :], execution.stderr.inline[taken[1] :]
 
-    def _exec(self, request: pb.ExecRequest, caller: Caller) -> Iterator[pb.ExecResponse]:
+    def exec(self, request: pb.ExecRequest, caller: Caller) -> Iterator[pb.ExecResponse]:
         self.refuse_if_stopping()
         node, sent = self.node, [0, 0]
         target = node.targets.resolve(request.target)
         call = self.call_of(request.action, reuse_of(request.reuse) or target.reuse)
         taken = node.rollouts.try_hit(target, call)
         if taken is None:
+            about_to_wait()
             transcript = node.engine.transcript(call.secrets)
 
             def work(emit: Emit) -> Awaitable[Taken]:
@@ -166,7 +149,7 @@ class StepCalls(CallGroup):
         response.result.CopyFrom(taken_result(taken))
         yield response
 
-    def _branch(self, request: pb.BranchRequest, caller: Caller) -> pb.BranchResponse:
+    def branch(self, request: pb.BranchRequest, caller: Caller) -> pb.BranchResponse:
         self.refuse_if_stopping()
         node, target = self.node, self.node.targets.resolve(request.target)
         how = (request.count or 1, reuse_of(request.reuse), request.lifetime_seconds)
@@ -182,7 +165,7 @@ class StepCalls(CallGroup):
             response.branches.extend([f"{prefix}{number:04x}" for number in range(cohort.count)])
         return response
 
-    def _lookup(self, request: pb.LookupRequest, room: int) -> pb.LookupResponse:
+    def lookup(self, request: pb.LookupRequest, room: int = wire.PIECE_BYTES) -> pb.LookupResponse:
         match request.WhichOneof("query"):
             case "name":
                 state, reason = self._lookup_name(request.name)
@@ -220,7 +203,7 @@ class StepCalls(CallGroup):
         execution = node.index.executions.get(verdict.track.execution_id.encode())
         if execution is None:
             return pb.LookupResponse(reason="the recorded result has just been evicted")
-        node.engine.on_hit(target.state, call)
+        node.engine.serving(execution, target.state, call)
         return pb.LookupResponse(
             hit=True,
             state=execution.state,
