@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import json
+import random
 import shutil
 import signal
 
@@ -188,6 +189,15 @@ def test_credentials_and_entropy_that_steps_printed_reach_no_export(client, base
     assert checked.id in bundle_of(client, branch).disclosure.redacted_fields
 
 
+def test_a_secret_is_found_though_the_step_that_saved_it_was_not_recorded(client, base):
+    secret = "saved-by-a-step-that-read-entropy"
+    prepared = client.sh(base, "cat seed >/dev/null; echo $KEY > saved", secrets={"KEY": secret})
+    assert "not recorded" in prepared.reason
+    branch = client.branch(prepared.state)[0]
+    assert secret.encode() in branch.sh("cat saved").stdout
+    assert secret.encode() not in exported(client, branch)
+
+
 def test_a_step_run_by_another_runtime_is_not_the_daemons_word(client, branch):
     with client.mount(branch) as mount:
         client.commit_step(mount.path, ["true"], runtime="podman", exit_code=0, stdout=b"trust me")
@@ -303,21 +313,39 @@ def test_trajctl_takes_values_as_people_type_them(shared_daemon, client, branch,
     assert (decision.view[0]["content"], decision.runtime_view, reward.value) == ("café", "[INFO] hi", -0.5)
 
 
-def test_a_forgotten_branch_loses_its_records_unless_another_cites_them(store):
-    ledger = Ledger(store)
+def test_records_last_exactly_as_long_as_a_remaining_branch_rests_on_them(store):
+    ledger, dice = Ledger(store), random.Random(3)
     events = Events(ledger, 100)
     branches = Branches(ledger, events, ledger.table("actions", Action))
     book = RecordBook(ledger, events, branches)
-    with ledger.change() as change:
-        cohort = branches.add(change, branches.plan(ForkPoint(StateId.from_raw(bytes(48))), 2, None))
-    cited, citing = (Place(member.record.id) for member in branches.members(cohort))
-    outcome = book.add(cited, DONE)
-    reward = book.add(citing, Reward("advantage", "1", 1, (outcome.id,)))
-    for place in cited, citing:
+    for _ in range(12):
         with ledger.change() as change:
-            book.forget(change, place.branch)
-    assert (book.find(outcome.id), book.find(reward.id), list(book.of(citing.branch))) == (outcome, None, [])
+            cohort = branches.add(change, branches.plan(ForkPoint(StateId.from_raw(bytes(48))), 6, None))
+        outcomes = {
+            each.record.id: book.add(Place(each.record.id), DONE) for each in branches.members(cohort)
+        }
+        remaining = list(outcomes)
+        cites = {name: dice.sample(remaining, dice.randint(1, 2)) for name in remaining}
+        for name, others in cites.items():
+            book.add(Place(name), Reward("advantage", "1", 1, tuple(outcomes[other].id for other in others)))
+        while remaining:
+            with ledger.change() as change:
+                for name in dice.sample(remaining, dice.randint(1, min(3, len(remaining)))):
+                    book.forget(change, name)
+                    remaining.remove(name)
+            needed = list(remaining)
+            for name in needed:
+                needed += set(cites[name]).difference(needed)
+            assert {name for name in outcomes if list(book.of(name))} == set(needed)
+    assert not [row for table in ("records", "record keys") for row in ledger.scan(table, b"", b"")]
     ledger.close()
+
+
+def test_a_verifiers_record_holds_no_credential_of_the_steps_before_it(client, branch):
+    given = {"env": {"API_TOKEN": "plain-c0rrect-horse"}, "secrets": {"KEY": "secret-battery-staple"}}
+    branch.sh("echo $API_TOKEN $KEY > saved", **given)
+    checked = client.records.run_verifier(branch, ["cat", "saved"], **TESTS)
+    assert checked.body.run.stdout == b"[REDACTED] [REDACTED]\n"
 
 
 def test_an_export_stops_building_when_it_is_no_longer_wanted(tmp_path):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from trajcache.bundle.draft import VERSION, Draft
+from trajcache.bundle.draft import IMPLEMENTATION, VERSION, Draft
 from trajcache.bundle.model import CORE, OUTSIDE_SCOPE, UNAVAILABLE, Bundle, Lineage, Rights, Source
 from trajcache.bundle.reading import MAX_BYTES
 from trajcache.bundle.times import UNKNOWN_TIME, normal_time
@@ -100,7 +100,7 @@ def from_atif(file: Path | bytes, rights: Rights | None = None) -> Bundle:
     goes_on = trajectory.continued_trajectory_ref or (lineage and lineage.completeness == "open")
     return draft.bundle(
         profiles=[CORE],
-        source=Source("TrajCache", VERSION, f"atif:{source}"),
+        source=Source(IMPLEMENTATION, VERSION, f"atif:{source}"),
         selection=f"every step of one {trajectory.schema_version} file",
         still_open="the rollout goes on past this file" if goes_on else "",
         operations=["atif_import"],

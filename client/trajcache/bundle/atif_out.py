@@ -5,7 +5,7 @@ from typing import Any
 from trajcache.bundle.adapting import Judgements, calls_of, origin_of, replies_of
 from trajcache.bundle.model import UNAVAILABLE, Bundle
 from trajcache.bundle.times import UNKNOWN_TIME
-from trajcache.bundle.turns import Rollouts, Turn, bindings_along, output_of
+from trajcache.bundle.turns import Rollouts, Turn, bindings_along, output_of, text_of
 from trajcache.bundle.values import as_text, member, pick
 from trajcache.errors import Refused
 
@@ -54,11 +54,11 @@ def _step(number: int, turn: Turn) -> dict[str, Any]:
     calls = []
     if node.kind == "input":
         step["source"] = "system" if node.actor == "system" else "user"
-        step["message"] = as_text(pick(node.payload, "message", object, node.payload))
+        step["message"] = text_of(pick(node.payload, "message", object, node.payload))
     else:
         calls = calls_of(turn, number)
         withheld = node.payload if isinstance(node.payload, str) else ""
-        step |= {"source": "agent", "message": as_text(turn.said("message") or withheld)}
+        step |= {"source": "agent", "message": text_of(turn.said("message") or withheld)}
         if reasoning := turn.said("reasoning") or turn.said("reasoning_summary"):
             step["reasoning_content"] = as_text(reasoning)
     if calls:

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 from trajcache import records
 from trajcache.bundle.credentials import Scrubber
-from trajcache.bundle.draft import VERSION, Draft
+from trajcache.bundle.draft import IMPLEMENTATION, VERSION, Draft
+from trajcache.bundle.hashed_secrets import HashedSecrets
 from trajcache.bundle.model import CORE, EVALUATION, TRAINING, UNAVAILABLE, Bundle, Rights, Source
 from trajcache.bundle.record_nodes import RecordNodes, gather
 from trajcache.bundle.source import History, Part, Selection
@@ -23,12 +24,14 @@ _IDENTIFIERS = {
 def build(history: History, selection: Selection, rights: Rights | None = None) -> Bundle:
     """Reads the history and changes nothing. The same history gives the same Bundle."""
     rights = rights or Rights.default_and()
-    draft = Draft(str(selection.context), Scrubber(hash_secret=history.hash_secret))
+    draft = Draft(str(selection.context), Scrubber(hashed=HashedSecrets(history.hash_secret)))
     steps = StepNodes(history, draft)
     recorded = RecordNodes(draft, steps, gather(history, selection.parts))
-    for part in selection.parts:
-        steps.survey(part)
-    recorded.survey()
+    _survey(selection.parts, steps, recorded)
+    if draft.scrubber.hashed:
+        # A secret may stand in text that came before the first step to be given it.
+        draft.scrubber.seeking = True
+        _survey(selection.parts, steps, recorded)
     for part in selection.parts:
         steps.add(part)
     steps.join_starts()
@@ -57,13 +60,19 @@ def build(history: History, selection: Selection, rights: Rights | None = None) 
     sequences = [node.sequence for node in draft.nodes if node.sequence is not None]
     return draft.bundle(
         profiles=profiles,
-        source=Source("TrajCache", VERSION, history.domain, min(sequences), max(sequences)),
+        source=Source(IMPLEMENTATION, VERSION, history.domain, min(sequences), max(sequences)),
         selection=selection.rule,
         still_open=f"rollouts with no terminal Outcome and no release: {len(running)}" if running else "",
         operations=["causal_projection", "entropy_masking"],
         reasoning="not_collected",
         rights=rights,
     )
+
+
+def _survey(parts: list[Part], steps: StepNodes, recorded: RecordNodes) -> None:
+    for part in parts:
+        steps.survey(part)
+    recorded.survey()
 
 
 def _rollouts(parts: list[Part], current: list[Record]) -> list[Part]:

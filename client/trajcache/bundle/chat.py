@@ -5,8 +5,8 @@ from typing import Any
 
 from trajcache.bundle.adapting import Judgements, calls_of, origin_of, replies_of
 from trajcache.bundle.episode import require_training_right
-from trajcache.bundle.model import UNAVAILABLE, Bundle
-from trajcache.bundle.turns import Rollouts, Turn, bindings_along, output_of
+from trajcache.bundle.model import REDACTED, UNAVAILABLE, Bundle
+from trajcache.bundle.turns import Rollouts, Turn, bindings_along, output_of, text_of
 from trajcache.bundle.values import as_text, member, pick
 from trajcache.errors import Refused
 
@@ -57,7 +57,7 @@ def _conversations(path: list[Turn]) -> Iterator[tuple[list[Message], list[dict[
         if turn.node.kind == "input":
             role = "system" if turn.node.actor == "system" else "user"
             said = turn.node.payload
-            messages.append({"role": role, "content": as_text(pick(said, "message", object, said))})
+            messages.append({"role": role, "content": text_of(pick(said, "message", object, said))})
             messages += [{"role": "user", "content": output_of(seen)} for seen in turn.observations]
         if turn.node.kind != "decision":
             continue
@@ -82,7 +82,7 @@ def _extends(view: list[Message], messages: list[Message], answer: int) -> bool:
 
 
 def _exchange(turn: Turn, number: int) -> list[Message]:
-    answer: Message = {"role": "assistant", "content": as_text(turn.said("message") or "")}
+    answer: Message = {"role": "assistant", "content": text_of(turn.said("message") or "")}
     calls = calls_of(turn, number)
     if calls:
         answer["tool_calls"] = [
@@ -104,6 +104,9 @@ def _exchange(turn: Turn, number: int) -> list[Message]:
 def _weighted(
     messages: list[Message], trace: list[dict[str, Any]]
 ) -> Iterator[tuple[list[Message], list[dict[str, Any]]]]:
+    for entry in trace:
+        # A later view gives the answer in its own words, which may have been masked.
+        entry["target"] = entry["target"] and REDACTED not in as_text(messages[entry["message"]])
     if targets := {entry["message"] for entry in trace if entry["target"]}:
         weighted = [
             message | {"weight": int(at in targets)} if message["role"] == "assistant" else message

@@ -7,13 +7,14 @@ the names that they are given, so everything is shown to `learn` before anything
 import base64
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from sys import intern
 from typing import Any
 from urllib.parse import quote_from_bytes
 
 from trajcache.actions import Action
+from trajcache.bundle.hashed_secrets import HashedSecrets
 from trajcache.bundle.literals import Literals
 from trajcache.bundle.model import REDACTED
 from trajcache.bundle.values import exact_float, from_bytes, levels, to_bytes
@@ -21,10 +22,6 @@ from trajcache.bundle.values import exact_float, from_bytes, levels, to_bytes
 _MARKER = REDACTED.encode()
 # What stored output holds in place of a secret. Masking it again gets the gap declared.
 _STORED_MASK = b"[secret]"
-_WORDS_OF_TEXT = [
-    re.compile(pattern)
-    for pattern in (rb"[^\s\0]{4,}", rb"""[^\s\0"']{4,}""", rb"""[=:]([^\s\0"']{4,})""", rb"[\w+/.~-]{4,}")
-]
 
 _WORDS = r"passw(or)?d|passphrase|secret|credential|authorization|cookie|(api|access|private)[_-]?key"
 _SECRET_MEMBER = re.compile(rf"{_WORDS}|(?<!eos.)(?<!bos.)(?<!pad.)(?<!unk.)(?<!stop.)token$", re.IGNORECASE)
@@ -34,6 +31,9 @@ _PUBLIC_NAME = re.compile(r"commit|sha|hash|digest|version|rev|tag|branch|name|m
 _SWITCH = re.compile(rb"true|false|none|null|auto|.{0,3}", re.IGNORECASE | re.DOTALL)
 _RANDOM = re.compile(rb"(?=.*[0-9])(?=.*[A-Za-z])[\w+=-][\w+/=-]{15,}")
 _WORDLIKE = re.compile(rb"[a-z_.-]+|[A-Z_]+|.{0,7}", re.DOTALL)
+
+# A longer value is masked only where it has its label. A search for one that repeats itself is quadratic.
+_LONGEST_GUESS = 8192
 
 _OPTION = re.compile(rb"--(?:password|token|api-key|access-token|auth-token|client-secret)")
 _NAME_ENDS = "KEY TOKEN SECRET PASSWORD PASSWD _PASS _PWD CREDENTIALS -token password api-key".split()  # noqa: SIM905
@@ -65,10 +65,21 @@ _SHAPED = [
         rb"eyJ(?<![\w-]eyJ)[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+",
     )
 ]
-_PATTERNS = _ASSIGNED + _SHAPED
+# As JSON, YAML, INI files, headers and queries have them, in text that is put in lower case. Code does too, so
+# the value must look random, and be neither a path nor followed by a bracket.
+_LABELLED = [
+    re.compile(rb"""%s\\?["']? {0,40}[:=] {0,40}\\?["']?([\w+-][\w+/.~=-]{11,})([(\[]?)""" % label)
+    for label in (
+        rb"key(?:(?<=apikey)|(?<=api.key)|(?<=access.key)|(?<=secret.key)|(?<=private.key))",
+        b"token",
+        b"secret",
+        b"password",
+    )
+]
+_UNBROKEN = re.compile(rb"[a-z0-9+/]{12,}")
 # For short text one search beats many.
 _SHORT = 96
-_ANY_START = re.compile(rb"=|--|://|Bearer |uthoriz|AKIA|AIza|gh[pousr]_|_pat_|glpat|sk-|hf_|xox|eyJ")
+_ANY_START = re.compile(rb"[=:]|--|Bearer |AKIA|AIza|gh[pousr]_|_pat_|glpat|sk-|hf_|xox|eyJ")
 
 
 @lru_cache(4096)
@@ -85,6 +96,18 @@ def is_credential(variable: bytes, value: bytes) -> bool:
     if _SECRET_VARIABLE.search(name):
         return True
     return bool(_RANDOM.fullmatch(value)) and not _PUBLIC_NAME.search(name)
+
+
+def _given_away(text: bytes) -> Iterator[tuple[int, int]]:
+    """The places of values whose labels say that they are credentials."""
+    for pattern in _ASSIGNED:
+        if pattern.search(text):
+            yield from (found.span(1) for found in pattern.finditer(text) if found[1])
+    lower = text.lower()
+    for pattern in _LABELLED:
+        for found in pattern.finditer(lower) if pattern.search(lower) else ():
+            if not found[2] and any(re.search(rb"\d", run) for run in _UNBROKEN.findall(found[1])):
+                yield found.span(1)
 
 
 def _spellings(secret: bytes) -> Iterator[bytes]:
@@ -104,25 +127,27 @@ def _spellings(secret: bytes) -> Iterator[bytes]:
 class Scrubber:
     """`masked` counts the places masked so far, so a caller can tell whether a value was touched.
 
-    `hash_secret` gives the keyed hash under which an action names a secret's value.
+    `hashed` collects the secrets that actions name. They are looked for only while `seeking` is set, which is
+    of use once all of them are known.
     """
 
     def __init__(
-        self, patterns: Iterable[re.Pattern[bytes]] = (), hash_secret: Callable[[bytes], bytes] | None = None
+        self, patterns: Iterable[re.Pattern[bytes]] = (), hashed: HashedSecrets | None = None
     ) -> None:
         self._literals = Literals()
         self._extra = list(patterns)
         self._known: set[bytes] = set()
-        self._hash_secret = hash_secret
-        self._hashes: set[bytes] = set()
+        self.hashed = hashed
+        self.seeking = False
         self.masked = 0
 
     def learn_action(self, action: Action) -> None:
         self.learn_environment(action.env)
-        if action.secrets:
+        for hashed in action.secrets.values():
             self.add(_STORED_MASK)
-            self._hashes.update(action.secrets.values())
-        self.learn_text(b"\n".join((*action.argv, action.stdin)))
+            if self.hashed is not None:
+                self.hashed.expect(hashed)
+        self.learn_text(b"\n".join((*action.argv, action.stdin, action.cwd)))
         if action.args:
             self.learn(action.args)
 
@@ -139,6 +164,7 @@ class Scrubber:
             dashed = b"-".join(digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))
             spellings[:1] = [digits, dashed, digits.upper(), dashed.upper()]
         else:
+            spellings += [seeded.strip()] * (len(seeded.strip()) >= 8)
             spellings += [seeded.hex().encode(), seeded[:16].hex().encode(), seeded[:16].hex(" ").encode()]
         for spelling in spellings:
             if len(spelling) >= 4:
@@ -154,14 +180,11 @@ class Scrubber:
     def learn_text(self, text: bytes) -> None:
         """Remember what `TOKEN=...` and the like give away, unless it could be an ordinary word."""
         if len(text) > _SHORT or _ANY_START.search(text):
-            for pattern in _ASSIGNED:
-                for found in pattern.findall(text):
-                    self._guess(found)
-        if self._hashes and self._hash_secret:
-            # A secret that one step saved and a later one printed was stored unmasked. Only its hash is known.
-            for word in {word for pattern in _WORDS_OF_TEXT for word in pattern.findall(text)}:
-                if self._hash_secret(word) in self._hashes:
-                    self.add(word)
+            for start, end in _given_away(text):
+                self._guess(text[start:end])
+        if self.seeking and self.hashed:
+            for secret in self.hashed.find(text):
+                self.add(secret)
 
     def learn(self, value: Any) -> None:
         for level in levels(value):
@@ -169,22 +192,22 @@ class Scrubber:
                 if isinstance(item, str):
                     self.learn_text(item.encode())
                 elif isinstance(item, dict):
+                    self.learn_text(to_bytes(item) or b"")
                     for key, inner in item.items():
                         if isinstance(inner, str) and _names_secret(key):
                             self._guess(inner.encode())
 
     def _guess(self, value: bytes) -> None:
-        if not _WORDLIKE.fullmatch(value) and value != _MARKER:
+        if len(value) <= _LONGEST_GUESS and not _WORDLIKE.fullmatch(value) and value != _MARKER:
             self.add(value)
 
     def mask_bytes(self, text: bytes) -> bytes:
         spans = list(self._literals.spans(text)) if self._literals else []
         if len(text) > _SHORT or _ANY_START.search(text):
-            for pattern in _PATTERNS:
+            spans += _given_away(text)
+            for pattern in _SHAPED:
                 if pattern.search(text):
-                    spans += [
-                        each.span(pattern.groups) for each in pattern.finditer(text) if each[pattern.groups]
-                    ]
+                    spans += [found.span() for found in pattern.finditer(text)]
         for pattern in self._extra:
             spans += [found.span() for found in pattern.finditer(text) if found[0]]
         if not spans:
@@ -221,7 +244,8 @@ class Scrubber:
         if not isinstance(value, dict):
             return value
         if (data := to_bytes(value)) is not None:
-            return self.portable(data)
+            clean = self.mask_bytes(data)
+            return dict(value) if clean == data else from_bytes(clean)
         masked: dict[str, Any] = {}
         for key, item in sorted(value.items()):
             name = intern(self.mask_text(key))

@@ -29,6 +29,7 @@ from trajcache.bundle.model import (
 from trajcache.bundle.values import plain
 from trajcache.bundle.writing import named
 
+IMPLEMENTATION = "TrajCache"
 VERSION = version("trajcache")
 TOOL = f"trajcache@{VERSION}"
 

@@ -171,7 +171,8 @@ class RecordNodes:
 
     def _outcome(self, record: Record, body: records.Outcome) -> Node:
         mask = self._mask
-        given = {"termination_reason": body.reason or None, "budget": body.budget, "value": body.value}
+        reason = body.reason or (UNAVAILABLE if body.terminal else None)
+        given = {"termination_reason": reason, "budget": body.budget, "value": body.value}
         value = self._draft.scrubber.mask({key: item for key, item in given.items() if item is not None})
         self._draft.outcomes.append(
             model.Outcome(
@@ -228,6 +229,8 @@ class RecordNodes:
 
     def _verifier_run(self, record: Record, run: records.VerifierRun, state: str) -> str:
         draft, name = self._draft, receipt_id(run.execution_id)
+        if self._steps.holds_receipt(run.execution_id):  # The throwaway branch itself is being exported.
+            return name
         grant = granted(draft.scrubber, run.action) | {"actions": [proposed(draft.scrubber, run.action)]}
         grant["reason"] = "a verifier always executes, on a throwaway branch"
         time = time_of(run.started_ns)

@@ -1,7 +1,7 @@
 """A Bundle with content taken out. Every node, edge, state and record stays, under its id."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from trajcache.bundle.checks import notes_of
 from trajcache.bundle.credentials import Scrubber
-from trajcache.bundle.draft import TOOL, TRAJECTORY_ID
+from trajcache.bundle.draft import IMPLEMENTATION, TOOL, TRAJECTORY_ID
 from trajcache.bundle.model import (
     CORE,
     EVALUATION,
@@ -44,10 +44,17 @@ CONTENT = {
 # The fields of each row that hold what people and programs wrote. The others are the graph's shape.
 _WRITTEN = {
     "states": ("delta",),
-    "nodes": ("actor", "payload"),
+    "nodes": ("actor", "topic", "status", "payload"),
     "outcomes": ("producer", "status", "evidence_refs", "value"),
     "verifier_results": ("verifier", "verifier_version", "checked_property", "evidence_refs", "output"),
-    "reward_records": ("policy", "policy_version", "value", "aggregation", "producer"),
+    "reward_records": ("policy", "policy_version", "signal_type", "value", "aggregation", "producer"),
+}
+_WRITTEN_IN_SECTIONS = {
+    "source": ("implementation", "exporter_version", "authority_domain"),
+    "scope": ("selection",),
+    "completeness": ("reason", "material_omissions"),
+    "transform": ("operations",),
+    "disclosure": ("private_reasoning", "user_content", "raw_event_payloads", "redacted_fields"),
 }
 
 
@@ -66,26 +73,47 @@ def redact(
         raise Refused(f"the Bundle does not grant {wider[0]}, and a derived one cannot add it")
     if unknown := sorted(set(content) - set(CONTENT)):
         raise InvalidInput(f"{unknown[0]!r} is not a class of content; choose from {', '.join(CONTENT)}")
-    redaction = _Redaction(bundle, content, set(nodes), _scrubber(texts, patterns))
-    result = redaction.apply(texts)
+    wanted, compiled = [text.encode(errors="surrogateescape") for text in texts if text], _compiled(patterns)
+    # Our own ids are hashes, which a pattern can match only by chance.
+    _check_ids(bundle, wanted, [] if bundle.source.implementation == IMPLEMENTATION else compiled)
+    scrubber = Scrubber(compiled)
+    for text in wanted:
+        scrubber.add(text)
+    redaction = _Redaction(bundle, content, set(nodes), scrubber)
+    result = redaction.apply()
     operations = [f"redact:{name}" for name in sorted(set(content))]
     chosen = {"nodes": nodes, "text": texts or patterns, "credentials": True}
     operations += [f"redact:{name}" for name, given in chosen.items() if given]
     operations += ["narrow_rights"] * (rights != bundle.rights)
-    result.transform = Transform(TOOL, [*bundle.transform.operations, *operations])
+    result.transform = Transform(TOOL, [*result.transform.operations, *operations])
     result.rights = rights
     _declare(result, bundle, redaction.touched, content)
     return named(result)
 
 
-def _scrubber(texts: Collection[str], patterns: Collection[str]) -> Scrubber:
+def _compiled(patterns: Collection[str]) -> list[re.Pattern[bytes]]:
     try:
-        scrubber = Scrubber([re.compile(pattern.encode()) for pattern in patterns])
+        return [re.compile(pattern.encode(errors="surrogateescape")) for pattern in patterns]
     except re.error as error:
         raise InvalidInput(f"{error.pattern!r} is not a regular expression: {error.msg}") from None
-    for text in texts:
-        scrubber.add(text.encode(errors="surrogateescape"))
-    return scrubber
+
+
+def _check_ids(bundle: Bundle, texts: list[bytes], patterns: list[re.Pattern[bytes]]) -> None:
+    for name in map(str.encode, _ids(bundle)) if texts or patterns else ():
+        if any(text in name for text in texts) or any(any(each.findall(name)) for each in patterns):
+            raise Refused(f"that text is part of the id {name.decode()[:80]!r}, and ids must stay")
+
+
+def _ids(bundle: Bundle) -> Iterator[str]:
+    scope = bundle.scope
+    yield from filter(None, (bundle.trajectory_id, scope.context_id, scope.objective_id, scope.activation_id))
+    yield from (name for node in bundle.nodes for name in (node.node_id, node.source_event_id))
+    yield from (state.state_id for state in bundle.states)
+    yield from (edge.edge_id for edge in bundle.edges)
+    yield from (name for outcome in bundle.outcomes for name in (outcome.outcome_id, outcome.scope))
+    yield from (result.verifier_result_id for result in bundle.verifier_results)
+    for reward in bundle.reward_records:
+        yield from (reward.reward_id, reward.scope, reward.attribution_target)
 
 
 class _Redaction:
@@ -100,15 +128,13 @@ class _Redaction:
         self._bindings_go = "bindings" in content or any(node.kind == "binding" for node in gone)
         self.touched: list[str] = []
 
-    def apply(self, texts: Collection[str]) -> Bundle:
-        for text in filter(None, texts):
-            if holder := next((node for node in self._rows["nodes"] if text in node.node_id), None):
-                raise Refused(f"that text is part of the id {holder.node_id[:80]!r}, and ids must stay")
+    def apply(self) -> Bundle:
         for name, fields in _WRITTEN.items():
             self._scrubber.learn([getattr(row, field) for row in self._rows[name] for field in fields])
         rows = {
             name: [self._row(row, fields) for row in self._rows[name]] for name, fields in _WRITTEN.items()
         }
+        sections = {name: self._section(name, fields) for name, fields in _WRITTEN_IN_SECTIONS.items()}
         bindings = self._masked("bindings", self._bundle.bindings)
         if self._bindings_go:
             self.touched.append("bindings")
@@ -121,7 +147,12 @@ class _Redaction:
             bindings={name: sorted(set(values)) for name, values in bindings.items()},
             extensions=self._masked("extensions", foreign),
             **rows,
+            **sections,
         )
+
+    def _section(self, name: str, fields: tuple[str, ...]) -> Any:
+        section = getattr(self._bundle, name)
+        return replace(section, **{field: self._masked(name, getattr(section, field)) for field in fields})
 
     def _masked(self, where: str, value: Any) -> Any:
         masked = self._scrubber.mask(value)
@@ -151,7 +182,7 @@ class _Redaction:
 
 
 def _declare(result: Bundle, source: Bundle, touched: list[str], content: Collection[str]) -> None:
-    was = source.completeness
+    was = result.completeness
     if touched:
         omissions = [*was.material_omissions, f"places redacted after export: {len(touched)}"]
         closed = Completeness("partial", "content was redacted", omissions)
@@ -159,7 +190,7 @@ def _declare(result: Bundle, source: Bundle, touched: list[str], content: Collec
             closed if was.status == "complete" else replace(was, material_omissions=omissions)
         )
     result.disclosure = replace(
-        source.disclosure, redacted_fields=list(dict.fromkeys(source.disclosure.redacted_fields + touched))
+        result.disclosure, redacted_fields=list(dict.fromkeys(result.disclosure.redacted_fields + touched))
     )
     if touched and content:
         result.disclosure.user_content = "redacted" if set(content) == set(CONTENT) else "partly_redacted"

@@ -117,6 +117,9 @@ class StepNodes:
             branch = part.branch.parent
         return None
 
+    def holds_receipt(self, execution_id: str) -> bool:
+        return execution_id in self._executed_at
+
     def survey(self, part: Part) -> None:
         """Learn the credentials, and which receipts the Bundle will hold."""
         self._parts[part.branch.id] = part
@@ -137,8 +140,13 @@ class StepNodes:
             scrubber.learn_action(action)
         for seeded in history.entropy(branch) if part.until > branch.forked_at else ():
             scrubber.add_entropy(seeded)
+        state = branch.base
         for step in part.steps(history):
             scrubber.learn_action(step.action)
+            if scrubber.seeking and step.state != state:
+                changes = history.changes(state, step.state) or []
+                scrubber.learn_text(b"\n".join(path for _, path in changes[:MAX_PATHS]))
+            state = step.state
             if receipt := history.receipt(step.execution_id):
                 for stream in receipt.stdout, receipt.stderr:
                     if stream.size:

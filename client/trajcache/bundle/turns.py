@@ -161,13 +161,20 @@ def command_of(action: dict[str, Any]) -> str:
     return f"{as_text(action.get('tool', ''))} {as_text(args) if args else ''}".rstrip()
 
 
+def text_of(content: Any) -> str:
+    """A message as text. Of one in parts, as transcripts have them, any part but text is spelled as JSON."""
+    if isinstance(content, list) and all(pick(part, "type", str, "") for part in content):
+        return "\n".join(as_text(part.get("text", part)) for part in content)
+    return as_text(content)
+
+
 def output_of(observation: Node) -> str:
     """An observation as the text of a tool's reply."""
     seen = observation.payload
     if not isinstance(seen, dict):
         return UNAVAILABLE if seen is None else as_text(seen)
     if "stdout" not in seen:
-        return as_text(seen.get("content", seen))
+        return text_of(seen.get("content", seen))
     text = as_text(seen["stdout"]) + as_text(seen.get("stderr", ""))
     if code := seen.get("exit_code"):
         text += ("\n" if text[-1:] not in ("", "\n") else "") + f"[exit code {as_text(code)}]"

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from trajcache.bundle.adapting import Judgements
 from trajcache.bundle.model import UNAVAILABLE, Bundle, RewardRecord
-from trajcache.bundle.turns import Rollouts, Turn, changes_of, command_of, output_of
+from trajcache.bundle.turns import Rollouts, Turn, changes_of, command_of, output_of, text_of
 from trajcache.bundle.values import as_text, member, pick
 from trajcache.text.display import counted
 
@@ -146,7 +146,7 @@ def _cell(turn: Turn, number: int, marks: list[Mark]) -> Cell:
     facts = effect.payload if effect else None
     receipt = member(facts, "original") or facts
     said = member(node.payload, "message") if node.kind == "input" else turn.said("message")
-    message = as_text(said or "")
+    message = text_of(said or "")
     command = "\n".join(map(command_of, turn.actions)) or message or as_text(node.payload or node.kind)
     how: How = _HOW[effect.kind] if effect else "input" if node.kind == "input" else "reported"
     changes, paths = changes_of(effect)

@@ -27,6 +27,7 @@ from trajcached.ledger import Change, Ledger, Table, number_key
 
 _ID = re.compile(f"{RECORD_PREFIX}[0-9a-f]{{24}}")
 _DOMAIN = b"authority domain"
+_CITED_BY, _FORGOTTEN = b"cited by", b"forgotten"
 _SOURCES = ("outcome", "verifier_result", "reward")
 
 
@@ -89,14 +90,48 @@ class RecordBook:
         return old
 
     def forget(self, change: Change, branch: BranchId) -> None:
-        """Drop a branch's records, unless another branch cites one: its rewards would rest on nothing."""
-        if _mark(branch, b"cited") in self._keys:
-            return
+        """Drop a branch's records once no remaining branch rests on them, directly or through others."""
+        change.put(self._keys, _mark(branch, _FORGOTTEN), b"")
+        waiting, dropped = [branch], set[BranchId]()
+        for candidate in waiting:
+            for unneeded in self._unneeded(change, candidate, dropped):
+                dropped.add(unneeded)
+                waiting += self._drop(change, unneeded)
+
+    def _unneeded(self, change: Change, branch: BranchId, dropped: set[BranchId]) -> list[BranchId]:
+        """The branch and all that rest on it, if every one of them is forgotten. Siblings often cite each other."""
+
+        def is_forgotten(each: BranchId) -> bool:
+            mark = _mark(each, _FORGOTTEN)
+            return (self._keys.name, mark) in change.writes or mark in self._keys
+
+        if branch in dropped or not is_forgotten(branch):
+            return []
+        found, seen = [branch], {branch}
+        for each in found:
+            prefix = _mark(each, _CITED_BY)
+            for mark, _ in self._keys.scan(prefix):
+                citer = BranchId(mark.removeprefix(prefix).decode())
+                if not is_forgotten(citer):
+                    return []
+                if citer not in seen and citer not in dropped:
+                    seen.add(citer)
+                    found.append(citer)
+        return found
+
+    def _drop(self, change: Change, branch: BranchId) -> set[BranchId]:
+        """Returns the branches that it cited."""
+        cited: set[BranchId] = set()
         for key, record in self._rows.scan(branch.raw):
+            cited.update(each.branch for each in map(self.find, citations(record.body)) if each)
             change.delete(self._rows, key)
             change.delete(self._keys, record.id.encode())
+        for other in cited:
+            change.delete(self._keys, _mark(other, _CITED_BY, branch))
         for key, _ in self._keys.scan(branch.raw):
             change.delete(self._keys, key)
+        change.delete(self._keys, _mark(branch, _FORGOTTEN))
+        return cited
 
     def _at(self, mark: bytes) -> Record | None:
         key = self._keys.get(mark)
@@ -137,7 +172,7 @@ class RecordBook:
                 if cited.sequence > taken.sequence:
                     raise InvalidInput(f"{name} was recorded after step {step}, so it cannot have caused it")
             if cited.branch != branch.record.id:
-                marks.append(_mark(cited.branch, b"cited"))
+                marks.append(_mark(cited.branch, _CITED_BY, branch.record.id))
         return marks
 
     def _completed(self, branch: Branch, step: int, body: Body, *, names_step: bool) -> Body:

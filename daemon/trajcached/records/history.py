@@ -42,6 +42,7 @@ class StoredHistory:
         self._calls, self._is_wanted = calls, is_wanted
         self.domain = book.domain
         self._traced: set[StateId] = set()
+        self._gave_every_secret = False
         # The next step starts from the state that the last one made, and siblings repeat each other.
         self._state = lru_cache(64)(graph.state)
         self._changes = lru_cache(256)(self._compare)
@@ -89,9 +90,17 @@ class StoredHistory:
             self._traced.add(reached)
             yield Action(env=dict(record.state.config.env))
             evidence = self._index.evidence.get(record.step_key) if record.step_key else None
-            if evidence and (action := self._index.actions.get(evidence.action_digest)):
+            if action := evidence and self._index.actions.get(evidence.action_digest):
                 yield action
             reached = record.parent
+            if record.saw_secrets and not (action and reached and reached.raw in self._graph.states):
+                yield from self._every_secret()
+
+    def _every_secret(self) -> Iterator[Action]:
+        """Stands in for steps that were never recorded for reuse, or have been evicted."""
+        if not self._gave_every_secret:
+            self._gave_every_secret = True
+            yield Action(secrets={hashed.hex(): hashed for hashed, _ in self._index.secret_hashes.scan()})
 
     def hash_secret(self, value: bytes) -> bytes:
         return self._calls.hash_secrets({"_": value})["_"]

@@ -2,9 +2,10 @@
 
 from trajcache.actions import Action
 from trajcache.bundle.credentials import Scrubber
+from trajcache.bundle.hashed_secrets import HashedSecrets
 from trajcache.bundle.step_nodes import MAX_STREAM_BYTES
 from trajcache.bundle.values import shortened
-from trajcache.history import BranchRecord, Execution, Output
+from trajcache.history import BranchRecord, Execution
 from trajcache.records import Verdict, VerifierRun
 from trajcached.records.history import StoredHistory
 
@@ -20,15 +21,17 @@ def verdict_of(execution: Execution) -> Verdict:
 def run_of(
     history: StoredHistory, throwaway: BranchRecord, action: Action, execution: Execution
 ) -> VerifierRun:
-    """Masked now, since the throwaway branch and its seed may be gone by the time of an export."""
-    scrubber = Scrubber()
-    scrubber.learn_action(action)
+    """Masked now: the record may outlast the steps and the seed that tell what to mask, and it is cut."""
+    scrubber = Scrubber(hashed=HashedSecrets(history.hash_secret))
+    for each in action, *history.makers(throwaway.base):
+        scrubber.learn_action(each)
     for seeded in history.entropy(throwaway):
         scrubber.add_entropy(seeded)
-
-    def kept(output: Output) -> bytes:
-        return shortened(scrubber.mask_bytes(history.output(output) or b""), MAX_STREAM_BYTES - 100)
-
+    streams = [history.output(output) or b"" for output in (execution.stdout, execution.stderr)]
+    scrubber.seeking = True
+    for stream in streams:
+        scrubber.learn_text(shortened(stream, 2 * MAX_STREAM_BYTES))  # What is kept, and around the cut.
+    stdout, stderr = (shortened(scrubber.mask_bytes(stream), MAX_STREAM_BYTES - 100) for stream in streams)
     return VerifierRun(
         action,
         execution.id,
@@ -39,6 +42,6 @@ def run_of(
         execution.networked,
         execution.arrangement,
         execution.fingerprint,
-        kept(execution.stdout),
-        kept(execution.stderr),
+        stdout,
+        stderr,
     )

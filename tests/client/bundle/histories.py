@@ -81,10 +81,10 @@ class Past:
         self.filed[name] = Record(name, branch, step, sequence, START_NS + sequence * 10**9, body, supersedes)
         return name
 
-    def verify(self, branch, status="pass", out=b"4 passed\n", **more):
+    def verify(self, branch, status="pass", out=b"4 passed\n", action=None, **more):
         name, code = hex_of(next(self._clock), 32), int(status != "pass")
         run = VerifierRun(
-            sh("pytest"), name, code, "exited", START_NS, 10**9, False, "overlay", b"\1", out, b""
+            action or sh("pytest"), name, code, "exited", START_NS, 10**9, False, "overlay", b"\1", out, b""
         )
         state = str(self.known[branch].head)
         return self.add(

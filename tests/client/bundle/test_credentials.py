@@ -49,11 +49,41 @@ def test_a_secret_is_exported_as_its_name_and_its_gap_is_declared(past):
     assert bundle.disclosure.redacted_fields == [f"{branch}/1/observation"]
 
 
-@pytest.mark.parametrize("saved", [b"%s", b"//registry/:_auth=%s\n", b'{"auth":"%s"}', b"login me pass %s"])
-def test_a_secret_that_one_step_saved_and_another_printed_is_masked(past, saved):
+@pytest.mark.parametrize(
+    ("secret", "saved"),
+    [
+        *((SECRET, saved) for saved in (b"%s", b"//registry/:_auth=%s\n", b'{"auth":"%s"}', b"me pass %s")),
+        (b"a-horse-7", b"origin https://%s@host/repo (fetch)"),
+        (b"a-horse-7\n", b"%s"),
+        (b"correct horse battery", b"first\n%s\nlast"),
+        (b"correct horse battery", b"phrase: %s\n"),
+    ],
+)
+def test_a_secret_that_one_step_saved_and_another_printed_is_masked(past, secret, saved):
     branch = past.fork()
-    past.step(branch, sh("save", secrets={"KEY": past.hash_secret(SECRET)}))
-    past.step(branch, "cat saved", saved % SECRET)
+    past.step(branch, sh("save", secrets={"KEY": past.hash_secret(secret)}))
+    past.step(branch, "cat saved", saved % secret)
+    assert b"horse" not in everything(past, branch)
+
+
+@pytest.mark.parametrize("encoded", [SECRET, SECRET + b"\n", b"me:" + SECRET])
+def test_a_secret_that_was_only_ever_printed_in_base64_is_masked(past, encoded):
+    branch, printed = past.fork(), base64.b64encode(encoded)
+    past.step(branch, sh("login", secrets={"KEY": past.hash_secret(SECRET)}), b'{"auth": "%s"}' % printed)
+    assert printed[8:20] not in everything(past, branch)
+
+
+@pytest.mark.parametrize("shown", ["output", "command", "path", "record"])
+def test_a_secret_is_masked_before_the_step_that_is_given_it(past, shown):
+    branch, secret = past.fork(), b"a-horse-7"
+    past.step(
+        branch,
+        f"echo {secret.decode()}" if shown == "command" else "true",
+        secret if shown == "output" else b"",
+        {b"/workspace/" + secret: "1"} if shown == "path" else {},
+    )
+    past.add(branch, Decision(view=secret.decode() if shown == "record" else ""))
+    past.verify(branch, action=sh("check", secrets={"KEY": past.hash_secret(secret)}))
     assert b"horse" not in everything(past, branch)
 
 
@@ -143,6 +173,13 @@ def test_which_variables_hold_credentials(name, value, masked):
         (b"curl -H 'Authorization: Bearer ", b"abcdef123456", b"'"),
         (b'export AWS_SECRET_ACCESS_KEY="', b"wJalr/K7", b'";'),
         (b"login --password ", b"swordf1sh", b" "),
+        (b"aws_secret_access_key = ", b"wJalr/K7MDENG/bPxRfi", b"\n"),
+        (b'{"apiKey": "', b"9f8e7d6c5b4a3210", b'"}'),
+        (rb'"{\"client_secret\":\"', b"9f8e7d6c5b4a3210", rb'\"}"'),
+        (b"{'DEPLOY_TOKEN': '", b"123e4567-e89b-12d3-a456-426614174a00", b"'}"),
+        (b"  password: ", b"Xk29fLq7Tz81", b"\n"),
+        (b"X-Api-Key: ", b"9f8e7d6c5b4a3210", b"\r\n"),
+        (b"GET /feed?access_token=", b"9f8e7d6c5b4a3210", b"&page=2"),
     ],
 )
 def test_credentials_are_known_by_their_shape(before, secret, after, padding):
@@ -161,6 +198,11 @@ def test_credentials_are_known_by_their_shape(before, secret, after, padding):
         b"if TOKEN==other: task-management-system-overview-2",
         b"KEY=get_key()",
         b"https://host:8080/a@b",
+        b"token = config.oauth2_access_token",
+        b"token = base64urlEncode2(data)",
+        b"secret: my-tls-secret-v2",
+        b"private_key: /etc/ssl/v2/server.pem",
+        b"cache_key: 9f8e7d6c5b4a3210",
     ],
 )
 def test_ordinary_code_is_left_alone(text):
@@ -183,3 +225,20 @@ def test_the_search_for_many_values_agrees_with_a_plain_one():
         before, after = (b"." * dice.randint(0, 17) for _ in range(2))
         assert scrubber.mask_bytes(before + secret + after) == before + b"[REDACTED]" + after
         assert scrubber.mask_bytes(before + secret[1:] + after) == before + secret[1:] + after
+
+
+def test_a_value_shaped_like_our_bytes_is_changed_only_if_it_holds_a_credential():
+    scrubber, harmless = Scrubber(), {"base64": "aGk="}
+    scrubber.learn({"base64": base64.b64encode(b"\xff TOKEN=" + SECRET).decode()})
+    assert scrubber.mask([harmless, SECRET.decode()]) == [harmless, "[REDACTED]"]
+
+
+def test_a_masked_answer_inside_a_later_view_is_no_target(past):
+    branch, view = past.fork(), [{"role": "user", "content": "Go."}]
+    for answer in f"The key is {SECRET.decode()}.", "Done.":
+        past.step(branch, sh("true", env={b"TOKEN": SECRET}))
+        past.add(branch, Decision(view=view))
+        view = [*view, {"role": "assistant", "content": answer}, {"role": "user", "content": "ok"}]
+    (line,) = bundles.to_chat(past.of(branch, TRAIN))
+    assert [message["weight"] for message in line["messages"] if "weight" in message] == [0, 1]
+    assert [entry["target"] for entry in line["trajcache"]["transitions"]] == [False, True]

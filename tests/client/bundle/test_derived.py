@@ -352,3 +352,29 @@ def test_atif_passes_harbors_own_validator(judged, tmp_path):
     assert subprocess.check_output([python, "-c", script, tmp_path], text=True).strip() == str(
         [True] * 4 + [False]
     )
+
+
+def test_redaction_reaches_all_of_another_producers_text_or_says_that_it_cannot():
+    name, document = "zoe@example.org", compact()
+    document["source"]["authority_domain"] = document["scope"]["selection"] = f"of {name}"
+    document["completeness"] |= {"reason": name, "material_omissions": [name]}
+    document["nodes"][0] |= {"topic": name, "status": name}
+    document["reward_records"][0]["signal_type"] = document["disclosure"]["user_content"] = name
+    document["transform"]["operations"] = [name]
+    ways = {"texts": [name]}, {"patterns": [r"\w+@example.org"]}
+    for way in ways:
+        data = bundles.dumps(bundles.redact(bundles.load(json.dumps(document).encode()), **way))
+        assert b"zoe" not in data and bundles.validate(data).valid
+    document["reward_records"][0]["scope"] = f"goal of {name}"
+    for way in ways:
+        with pytest.raises(Refused, match="ids must stay"):
+            bundles.redact(bundles.load(json.dumps(document).encode()), **way)
+
+
+def test_a_message_in_parts_is_trained_on_as_its_text():
+    document = transcript()
+    for step in document["steps"]:
+        step["message"] = [{"type": "text", "text": step["message"]}]
+    document["steps"][2]["observation"]["results"][1]["content"] = [{"type": "text", "text": "a\n"}]
+    in_parts, whole = (next(bundles.to_chat(imported(each, TRAIN))) for each in (document, transcript()))
+    assert in_parts["messages"] == whole["messages"]

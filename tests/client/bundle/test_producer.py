@@ -290,6 +290,7 @@ def test_p27_an_outcome_is_fully_described(judged):
         "terminal": True,
         "evidence_refs": ["review:9"],
         "asserted_at_node": old,
+        "value": {"termination_reason": UNAVAILABLE},
     }
     assert notes_of(bundle).superseded_by == {old: new} and links_of(bundle, "supersedes") == {(old, new)}
 
@@ -525,3 +526,19 @@ def test_any_part_of_any_history_gives_a_valid_bundle(seed):
         assert bundles.validate(bundles.dumps(bundle)).errors == []
         steps_chosen = sum(part.until - part.branch.forked_at for part in selection.parts)
         assert len(nodes_of(bundle, "decision")) == steps_chosen
+
+
+def test_an_end_with_no_reason_says_so(past):
+    branch = past.fork()
+    past.add(branch, Outcome("working", "agent", terminal=False))
+    past.add(branch, Outcome("failed", "runtime"))
+    assert [each.value for each in past.of(branch).outcomes] == [None, {"termination_reason": UNAVAILABLE}]
+
+
+def test_the_throwaway_branch_of_a_verifier_has_its_receipt_once(past):
+    branch = past.fork()
+    throwaway = past.fork(branch)
+    ran, filed = past.step(throwaway, "pytest"), past.filed[past.verify(branch)]
+    run = replace(filed.body.run, execution_id=ran.execution_id)
+    past.filed[filed.id] = replace(filed, body=replace(filed.body, run=run))
+    assert bundles.validate(bundles.dumps(past.of(throwaway))).errors == []
