@@ -89,6 +89,13 @@ class Barrier:
                 if data is not None:
                     self._see(table, key, data)
 
+    def _spare_rollout(self, branch_id: BranchId | None) -> None:
+        """A throwaway branch holds its states from the moment that it has a record or a fork."""
+        self.spare_branch(branch_id)
+        if branch_id and (branch := self._node.branches.find(branch_id)) and branch.throwaway:
+            self.spare_state(branch.record.base.raw)
+            self.spare_state(branch.record.head.raw)
+
     def _observe(self, writes: Writes) -> None:
         if threading.get_ident() != self._thread:
             self._unseen.append(writes)
@@ -97,14 +104,17 @@ class Barrier:
         node = self._node
         match table:
             case "events":
-                if state := _decode_event(data).details.get("state"):
+                event = _decode_event(data)
+                if state := event.details.get("state"):
                     self.spare_state(StateId(state).raw)
+                if event.kind == "recorded":
+                    self._spare_rollout(BranchId(event.details["branch"]))
             case node.graph.states.name:
                 self.spare_state(key)
             case node.graph.tags.name:
                 self.spare_state(node.graph.tags.decode(data).raw)
             case node.branches.cohorts.name:
-                self.spare_branch(node.branches.cohorts.decode(data).first.record.parent)
+                self._spare_rollout(node.branches.cohorts.decode(data).first.record.parent)
             case node.branches.steps.name:
                 row = node.branches.steps.decode(data)
                 self.receipts.add(row.step.execution_id.encode())

@@ -2,9 +2,11 @@
 
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 
 from msgspec import Struct
 
+from trajcache.errors import Refused
 from trajcache.names import BranchId, StateId
 from trajcached.node import Node
 from trajcached.space.barrier import Barrier
@@ -16,10 +18,13 @@ from trajcached.space.retention import Retention
 from trajcached.space.survey import Fate, Survey
 from trajcached.space.sweep import sweep
 from trajcached.space.usage import Usage, measure
+from trajfs.free_pages import return_free_pages
 
 # Anchors are the cheapest thing to make again, but without any, every step is slower.
 ANCHOR_SHARE = 0.25
-# The daemon's own collections leave a margin, so that the next is not due at once.
+# The daemon's own collections may begin early, since steps go on storing meanwhile,
+EARLIEST_FILL = 0.9
+# and they leave a margin, so that the next is not due at once.
 _AUTOMATIC_FILL = 0.75
 _FRESH_NS = 10 * 10**9
 
@@ -34,7 +39,10 @@ class Order(Struct, frozen=True):
 
 
 class Report(Struct):
-    """`only_protected` says that the store is still too large, and that nothing more can go."""
+    """`is_stuck` says that the store is still too large, and that another collection would not change that.
+
+    It may then still have a cache, unless `only_protected`. `in_use` would not be protected but for running work.
+    """
 
     before: Usage
     after: Usage
@@ -42,7 +50,9 @@ class Report(Struct):
     deleted_states: int = 0
     deleted_branches: int = 0
     deleted_objects: int = 0
+    is_stuck: bool = False
     only_protected: bool = False
+    in_use: set[StateId] = set()
     holders: dict[bytes, list[str]] = {}
     heirs: dict[BranchId, tuple[BranchId, int]] = {}
 
@@ -67,7 +77,7 @@ class Collector:
             self._round(share)
             # Callers may have stored more meanwhile, which is no reason to cut deeper.
             made_room = self._order.automatic and report.evicted_states + report.deleted_states > gone
-            if not self._is_over(report.after) or report.only_protected or made_room:
+            if not self._is_over(report.after) or report.is_stuck or made_room:
                 break
         return report
 
@@ -79,14 +89,19 @@ class Collector:
 
     def _round(self, share: float) -> None:
         node, notes, pace, report = self._node, self._notes, self._pace, self._report
-        pressure, unwanted, is_stuck = self._is_over(report.after), set[bytes](), False
+        pressure = report.after.used > self._limit(report.after) * (
+            EARLIEST_FILL if self._order.automatic else 1
+        )
+        unwanted, room, allowed = set[bytes](), 1, 1
         with Barrier(node, pace) as barrier:
             notes.save()
             retention = Retention(node, notes, pace, pressure=pressure)
             retention.delete_lapsed(barrier)
             survey = Survey(node, notes, retention, pace, self._order.explain)
             if pressure:
-                unwanted, is_stuck = self._plan(survey, share)
+                plan, room, allowed = self._plan(survey, share)
+                unwanted = plan.fill(int(allowed * share), _FRESH_NS if self._order.automatic else 0)
+                del plan
             removed = {key for key, _ in notes.removed_states.scan()}
             for stock in filter(None, map(survey.by_key.get, removed)):
                 if not stock.need:
@@ -94,9 +109,12 @@ class Collector:
             settle_fates(survey, pace, evict_rebuildable=self._order.evict_rebuildable)
             pruning = Pruning(node, notes, survey, barrier, pace)
             pruning.run(unwanted)
-            is_stuck = is_stuck or (share == 0 and pressure and not barrier.states)
+            kept_nothing = not allowed or (share == 0 and not barrier.states)
+            barrier.catch_up()
         thinned = {stock.key for stock in survey.stocks if stock.fetchable and stock.fate is Fate.EVICT}
+        thinned -= barrier.states
         report.holders, report.heirs = survey.holders, retention.heirs
+        report.in_use = survey.in_use | pruning.spared
         report.evicted_states += pruning.evicted
         report.deleted_states += pruning.deleted
         report.deleted_branches += retention.deleted
@@ -105,11 +123,18 @@ class Collector:
         if any(key not in node.graph.states for key in held & removed):
             node.mounter.evict_anchors(node.mounter.anchor_bytes())
         report.deleted_objects += sweep(node, notes, pace, thinned)
-        report.after = measure(node)
-        report.only_protected = is_stuck and self._is_over(report.after)
+        after = measure(node)
+        if after.on_disk > after.budget or after.filesystem_free < after.headroom:
+            with suppress(Refused):
+                compact(node, pace)
+        after = report.after = measure(node)
+        report.only_protected = kept_nothing and self._is_over(after)
+        report.is_stuck = report.only_protected or (
+            room < allowed and self._is_over(after) and not after.is_exhausted
+        )
 
-    def _plan(self, survey: Survey, share: float) -> tuple[set[bytes], bool]:
-        """The evidence to drop, and whether the store must stay over its limit."""
+    def _plan(self, survey: Survey, share: float) -> tuple[Plan, int, int]:
+        """A plan to fill, the room that protected data leaves under the limit, and how much else may stay."""
         node, limit = self._node, self._limit(self._report.after)
         node.mounter.evict_anchors(node.mounter.anchor_bytes() - int(limit * ANCHOR_SHARE * share))
         plan = Plan(node, self._notes, survey, self._pace)
@@ -120,10 +145,16 @@ class Collector:
             if node.mounter.evict_anchors(usage.anchors):
                 plan = Plan(node, self._notes, survey, self._pace)
             usage = measure(node)
-        fixed = usage.anchors + usage.caches + max(0, usage.ledger - plan.appraise())
-        room = allowed = limit - fixed - plan.protected_bytes
+        fixed = plan.protected_bytes + usage.anchors + usage.caches + max(0, usage.ledger - plan.appraise())
+        room = allowed = self._limit(usage) - fixed
         if self._order.down_to is None:
             # Where the headroom cannot be had in full, the cache and the filesystem share what there is.
-            allowed = max(room, min(room + usage.budget - limit, (room + usage.headroom) // 2))
-        allowed = max(0, allowed)
-        return plan.fill(int(allowed * share), _FRESH_NS if self._order.automatic else 0), room < allowed
+            spare = usage.on_disk + usage.filesystem_free - usage.floor - fixed
+            allowed = max(room, min(usage.budget - fixed, spare // 2))
+        return plan, room, max(0, allowed)
+
+
+def compact(node: Node, pace: Pace) -> None:
+    node.ledger.flush()
+    for _ in pace(return_free_pages(node.store)):
+        pass

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from trajcached.space.pace import Pace
-from trajfs import reach
+from trajfs import patches, reach
 from trajfs.keyset import KeySet
 from trajfs.reach import Ref
 from trajfs.state import State
@@ -29,18 +29,20 @@ class Marks:
         self._whole = KeySet()
         # Kept, but perhaps without all that lies beneath.
         self._partial = KeySet()
+        # Paid for as the bases of patches. The store itself keeps them from a sweep.
+        self._bases = KeySet()
         self.visits = 0
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._whole or key in self._partial
 
     def settle(self) -> None:
-        self._whole.settle()
-        self._partial.settle()
+        for keys in (self._whole, self._partial, self._bases):
+            keys.settle()
 
     def undo(self) -> None:
-        self._whole.undo()
-        self._partial.undo()
+        for keys in (self._whole, self._partial, self._bases):
+            keys.undo()
 
     def whole(self, refs: Iterable[Ref]) -> int:
         found = reach.walk(self._store.peek_sound, refs, self._whole.add)
@@ -67,8 +69,17 @@ class Marks:
         for ref, data in found:
             self.visits += 1
             if data is not None:
-                total += footprint(store.stored_size(ref.key))
+                total += self._stored_bytes(ref.key)
             # Asking LMDB for a chunk's length would read the chunk from disk.
             elif ref.is_chunk and (store.fetch_missing is None or store.has_all([ref.key])):
                 total += footprint(ref.span)
         return total
+
+    def _stored_bytes(self, key: bytes) -> int:
+        if key in self._bases:
+            return 0
+        with self._store.env.begin(db=self._store.objects) as txn:
+            stored = txn.get(key, b"")
+            base = patches.base_of(key, stored)
+            is_unpaid = base is not None and base not in self and self._bases.add(base)
+            return footprint(len(stored)) + (footprint(len(txn.get(base, b""))) if base and is_unpaid else 0)

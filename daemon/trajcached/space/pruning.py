@@ -32,6 +32,7 @@ class Pruning:
         self._states = node.graph.states
         self._needed_steps, self._receipts, self._actions = KeySet(), KeySet(), KeySet()
         self.evicted = self.deleted = 0
+        self.spared: set[StateId] = set()
 
     def run(self, unwanted: set[bytes]) -> None:
         node = self._node
@@ -110,6 +111,7 @@ class Pruning:
         if stock.key in barrier.states or state_id in barrier.held or was_run:
             barrier.spare_state(stock.key)
             stock.fate = Fate.KEEP
+            self.spared.add(state_id)
         elif stock.fate is Fate.EVICT:
             change.put(self._states, stock.key, replace(self._states[stock.key], evicted=True))
             self.evicted += 1

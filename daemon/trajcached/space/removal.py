@@ -32,9 +32,11 @@ def remove(node: Node, warden: Warden, doomed: list[Doomed], pace: Pace) -> list
             if each.tag:
                 change.delete(graph.tags, each.tag.encode())
             if isinstance(each.id, BranchId):
-                # With a row of its own, it stands for no other member of its cohort.
-                node.branches.save(change, node.branches.get(each.id))
-                change.put(warden.notes.removed_branches, each.id.raw, True)
+                # A collection may have taken it since its release.
+                if branch := node.branches.find(each.id):
+                    # With a row of its own, it stands for no other member of its cohort.
+                    node.branches.save(change, branch)
+                    change.put(warden.notes.removed_branches, each.id.raw, True)
                 continue
             change.put(warden.notes.removed_states, each.id.raw, True)
             if (record := graph.states.get(each.id.raw)) and record.origin in ("import", "commit"):

@@ -16,7 +16,7 @@ from trajcached.rpc.bridge import Bridge, Emit
 from trajcached.rpc.failures import exposed
 from trajcached.rpc.messages import CallGroup
 from trajcached.space import inspection
-from trajcached.space.collector import Order
+from trajcached.space.collector import Order, compact
 from trajcached.space.fsck import Fsck, Problem
 from trajcached.space.marks import Marks
 from trajcached.space.pace import Pace
@@ -125,7 +125,7 @@ class SpaceCalls(CallGroup):
 
     def Compact(self, request: pb.CompactRequest, context: Context) -> pb.CompactResponse:
         before = measure(self.node).on_disk
-        self._alone(context, self._warden.compact)
+        self._alone(context, lambda pace: compact(self.node, pace))
         return pb.CompactResponse(before=before, after=measure(self.node).on_disk)
 
     def Fsck(self, request: pb.FsckRequest, context: Context) -> Iterator[pb.FsckResponse]:

@@ -74,6 +74,8 @@ class Survey:
         self.holders: dict[bytes, list[str]] = {state.raw: [] for state in asked}
         # States that something holds, but that are not in the store.
         self.dangling: set[bytes] = set()
+        # States that need their files only for as long as a mount or running work has them.
+        self.in_use: set[StateId] = set()
         self.by_key: dict[bytes, Stock] = {}
         self._read_states(notes)
         self.stocks = sorted(self.by_key.values(), key=lambda stock: stock.created_ns)
@@ -81,12 +83,8 @@ class Survey:
             self._hold(state.raw, Need.WHOLE, f"the tag {tag.decode()}")
         for key, _ in pace(node.graph.pins.scan()):
             self._hold(key, Need.WHOLE, "a pin")
-        mounts = {each.state: path for path, each in list(node.user_mounts.by_path.items())}
-        for state in node.graph.held():
-            self._hold(
-                state.raw, Need.WHOLE, f"the mount {mounts[state]}" if state in mounts else "running work"
-            )
         self._read_branches(retention)
+        self._read_holds()
         self._settle_needs()
 
     def _read_states(self, notes: Notes) -> None:
@@ -127,7 +125,19 @@ class Survey:
             if (history := histories.get(row.step.branch)) and row.step.index <= history[1]:
                 self._hold(row.step.state.raw, Need.NAME, _history_of(history[0]))
 
+    def _read_holds(self) -> None:
+        mounts = {each.state: path for path, each in list(self._node.user_mounts.by_path.items())}
+        for state in self._node.graph.held():
+            if (stock := self.by_key.get(state.raw)) and stock.need is not Need.WHOLE:
+                self.in_use.add(state)
+            holder = f"the mount {mounts[state]}" if state in mounts else "running work"
+            self._hold(state.raw, Need.WHOLE, holder)
+
     def _settle_needs(self) -> None:
+        for stock in self._pace(self.stocks):
+            # A step is no way back if the state that it began from is gone for good.
+            if stock.parent is None or (stock.parent.evicted and not stock.parent.repeatable):
+                stock.repeatable = False
         for stock in self._pace(reversed(self.stocks)):
             if stock.need and stock.evicted:
                 self._hold_parent(stock)

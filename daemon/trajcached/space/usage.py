@@ -42,8 +42,23 @@ class Usage(Struct, frozen=True):
         return max(0, min(self.budget, self.on_disk + self.filesystem_free - self.headroom))
 
     @property
+    def floor(self) -> int:
+        """With less than this free, the filesystem counts as full."""
+        return min(self.filesystem_size // 20, _MOST_FLOOR_BYTES)
+
+    @property
     def filesystem_is_full(self) -> bool:
-        return self.filesystem_free < min(self.filesystem_size // 20, _MOST_FLOOR_BYTES)
+        return self.filesystem_free < self.floor
+
+    @property
+    def is_over_budget(self) -> bool:
+        """Anchors are left out, since those in use go only when their mounts do."""
+        return self.used - self.anchors > self.budget
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Work is refused in this condition, once nothing more can go."""
+        return self.is_over_budget or self.filesystem_is_full
 
 
 def measure(node: Node) -> Usage:

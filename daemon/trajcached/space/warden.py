@@ -10,16 +10,16 @@ from typing import TypeVar
 import outcome
 import trio
 
-from trajcache.errors import LimitExceeded, Refused, TrajCacheError
+from trajcache.errors import LimitExceeded, TrajCacheError
+from trajcache.names import StateId
 from trajcached.events import Event
 from trajcached.node import Node
 from trajcached.reserve import Reserve
-from trajcached.space.collector import ANCHOR_SHARE, Collector, Order, Report
+from trajcached.space.collector import ANCHOR_SHARE, EARLIEST_FILL, Collector, Order, Report
 from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.usage import Usage, measure
 from trajcached.waiting import in_thread
-from trajfs.free_pages import return_free_pages
 
 T = TypeVar("T")
 
@@ -28,9 +28,8 @@ _TICK_SECONDS = 0.25
 _SAVE_SECONDS = 30
 _ROUTINE_SECONDS = 3600
 _RETRY_SECONDS = 5
-_MOST_OVERSHOOT = 1.05
-# After these, something that was protected may no longer be.
-_LOOSENING = frozenset({"released", "untagged", "unpinned"})
+# After these events, something that was protected may no longer be.
+_LOOSENING = frozenset({"untagged", "unpinned"})
 
 
 class Warden:
@@ -39,8 +38,12 @@ class Warden:
         self.notes = Notes(node)
         self._turn = trio.Lock()
         self._reserve = Reserve(node.store.folder)
+        # What the last collection left, and until when another would be of no use unless something changes.
+        self._left_bytes = 0
         self._only_protected = False
+        self._in_use: set[StateId] = set()
         self._not_before = 0.0
+        self._has_changed = self._was_exhausted = False
         self._save_at = time.monotonic() + _SAVE_SECONDS
         self._routine_at = time.monotonic() + _ROUTINE_SECONDS
         # Why new work is refused, or the empty string.
@@ -72,34 +75,33 @@ class Warden:
     def collect(self, order: Order, pace: Pace) -> Report:
         """Call it through `alone`."""
         node, started = self._node, time.monotonic()
-        report = Collector(node, self.notes, order, pace).run()
-        after = report.after
-        if after.on_disk > after.budget or after.filesystem_free < after.headroom:
-            with suppress(Refused):
-                self.compact(pace)
         if order.down_to is None:
-            self._only_protected = report.only_protected
-        now = time.monotonic()
-        self._routine_at = now + _ROUTINE_SECONDS
-        self._not_before = now + max(_RETRY_SECONDS, 10 * (now - started)) if self._only_protected else now
+            self._has_changed = False
+        report = Collector(node, self.notes, order, pace).run()
+        after, now = report.after, time.monotonic()
+        self._left_bytes, self._routine_at = after.used, now + _ROUTINE_SECONDS
+        if order.down_to is None:
+            self._only_protected, self._in_use = report.only_protected, report.in_use
+            self._was_exhausted = after.is_exhausted
+            self._not_before = now + max(_RETRY_SECONDS, 10 * (now - started)) if report.is_stuck else now
         if any(report.counts.values()):
             counts = {name: str(count) for name, count in report.counts.items()}
             with node.ledger.change() as change:
                 node.events.emit(change, "collected", used=str(after.used), **counts)
         return report
 
-    def compact(self, pace: Pace) -> None:
-        self._node.ledger.flush()
-        for _ in pace(return_free_pages(self._node.store)):
-            pass
-
     def _admit(self) -> None:
         if self.refusal:
             raise LimitExceeded(self.refusal)
 
     def _hear(self, event: Event) -> None:
-        if event.kind in _LOOSENING:
-            self._not_before = 0
+        if (
+            event.kind in _LOOSENING
+            or (event.kind == "released" and not self._node.config.retention_days)
+            # A step that was running when the refusal began has left a result.
+            or (event.kind == "executed" and self.refusal)
+        ):
+            self._has_changed = True
 
     async def _watch(self) -> None:
         while True:
@@ -114,12 +116,12 @@ class Warden:
 
     async def _collect_beside_steps(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._slow_steps_if_far_over)
+            nursery.start_soon(self._slow_steps_if_over)
             done = await outcome.acapture(self.alone, partial(self.collect, Order(automatic=True)))
             nursery.cancel_scope.cancel()
         done.unwrap()
 
-    async def _slow_steps_if_far_over(self) -> None:
+    async def _slow_steps_if_over(self) -> None:
         """Steps can fill the store faster than a collection empties it. Then they take their turns one at a time."""
         turns = self._node.engine.turns
 
@@ -127,7 +129,11 @@ class Warden:
             async with turns.taking(object()):
                 await trio.sleep_forever()
 
-        while (usage := await in_thread(lambda _: measure(self._node))).used < usage.budget * _MOST_OVERSHOOT:
+        def is_over(_: object) -> bool:
+            usage = measure(self._node)
+            return usage.used > usage.budget or usage.filesystem_free < usage.headroom // 2
+
+        while not await in_thread(is_over):
             await trio.sleep(_TICK_SECONDS)
         async with trio.open_nursery() as nursery:
             for _ in range(turns.capacity - 1):
@@ -140,10 +146,14 @@ class Warden:
         if now > self._save_at:
             self._save_at = now + _SAVE_SECONDS
             self.notes.save()
-        is_tight = usage.used > usage.limit or (
+        # The less the last collection could free, the later the next begins.
+        lead = max(0, min(usage.limit * (1 - EARLIEST_FILL), (usage.limit - self._left_bytes) / 3))
+        is_tight = usage.used > usage.limit - lead or (
             usage.filesystem_is_full and usage.free_pages > usage.headroom
         )
-        return (is_tight and now >= self._not_before) or now >= self._routine_at
+        hold_ended = self.refusal and not self._in_use <= self._node.graph.held()
+        may_help = now >= self._not_before or self._has_changed or bool(hold_ended)
+        return (is_tight and may_help) or now >= self._routine_at
 
     def _release_reserve(self) -> None:
         self._node.mounter.check_disk()
@@ -152,8 +162,12 @@ class Warden:
     def _look(self) -> Usage:
         node, usage = self._node, measure(self._node)
         node.mounter.limit_anchors(int(usage.limit * ANCHOR_SHARE))
-        if usage.used <= usage.limit:
+        # Until work is refused it adds to the cache, so a refusal rests only on a collection that came after the want.
+        if not usage.is_exhausted:
             self._only_protected = False
+        elif not self._was_exhausted:
+            self._has_changed = True
+        self._was_exhausted = usage.is_exhausted
         refusal = _refusal(usage) if self._only_protected else ""
         began, self.refusal = refusal and not self.refusal, refusal
         if began:
@@ -166,8 +180,6 @@ class Warden:
 def _refusal(usage: Usage) -> str:
     advice = "see `trajctl du`, remove something with `trajctl rm`, or"
     used = f"only protected data is left in the store ({usage.used / 1e6:,.1f} MB)"
-    if usage.used - usage.anchors > usage.budget:
+    if usage.is_over_budget:
         return f"{used}, and its budget is {usage.budget / 1e6:,.1f} MB; {advice} raise disk_budget_bytes"
-    if usage.filesystem_is_full:
-        return f"the store's disk is full, and {used}; {advice} free space on that filesystem"
-    return ""
+    return f"the store's disk is full, and {used}; {advice} free space on that filesystem"

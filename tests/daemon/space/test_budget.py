@@ -82,27 +82,57 @@ def small_disk():
         yield Rig(daemon)
 
 
+def fill(rig, leaving):
+    with (rig.daemon.store / "someone else's").open("ab", 0) as file, suppress(OSError):
+        file.write(bytes(max(0, shutil.disk_usage(rig.daemon.store).free - leaving)))
+    return True
+
+
 def test_on_a_disk_that_others_have_filled_hits_reads_and_rm_go_on(small_disk):
     rig = small_disk
     base, big = rig.imported(), rig.imported({"big": os.urandom(20 * MB)})
     hit = rig.space.pin(rig.build(base, "echo hit > a").state)
     cached = rig.build(base, filler("b", 1)).state
 
-    def fill(leaving):
-        with (rig.daemon.store / "someone else's").open("ab", 0) as file, suppress(OSError):
-            file.write(bytes(max(0, shutil.disk_usage(rig.daemon.store).free - leaving)))
-        return True
-
-    fill(leaving=0)
+    fill(rig, leaving=0)
     eventually(lambda: rig.space.usage().filesystem_free, "the reserve has been given up")
     assert rig.build(base, "echo hit > a").status == "hit"
-    eventually(lambda: fill(leaving=MB // 2) and rig.space.usage().refusal, "work is refused")
+    eventually(lambda: fill(rig, leaving=MB // 2) and rig.space.usage().refusal, "work is refused")
     with pytest.raises(LimitExceeded, match="disk is full"):
         rig.client.sh(base, "echo > new")
-    rig.space.gc()  # the collection that led to the refusal does not always take it
     assert rig.fate(cached) != "kept"
     assert rig.build(base, "echo hit > a").status == "hit"
     assert rig.client.read_file(hit, "a") == b"hit\n"
     assert rig.space.remove(big)[0].holders == ()
     assert rig.client.sh(base, filler("c", 2)).ok
     rig.assert_sound_and_tight()
+
+
+@pytest.mark.parametrize("imported", [0, 20 * MB])
+def test_a_cache_that_a_short_disk_could_keep_goes_before_a_full_one_refuses_work(small_disk, imported):
+    rig = small_disk
+    cached = rig.build(rig.imported({"big": os.urandom(imported)}), filler("b", 0.2)).state
+    # The first collection gives up the reserve. The second finds less than the headroom, but enough to share.
+    for _ in range(2):
+        fill(rig, leaving=5 * MB)
+        rig.space.gc()
+    assert (rig.fate(cached), rig.space.usage().refusal) == ("kept", "")
+    eventually(lambda: fill(rig, leaving=MB // 2) and rig.space.usage().refusal, "work is refused")
+    assert rig.fate(cached) != "kept"
+
+
+def test_the_end_of_a_hold_ends_the_refusal_that_it_caused(start_rig):
+    rig = start_rig("disk_budget_bytes = 3_000_000")
+    base = rig.imported()
+    with rig.client.mount(rig.build(base, filler("a", 2)).state):
+        rig.imported({"big": os.urandom(2 * MB)})
+        eventually(lambda: rig.space.usage().refusal, "work is refused")
+    eventually(lambda: not rig.space.usage().refusal, "work is accepted")
+    assert rig.client.sh(base, "echo > new").ok
+
+
+def test_eviction_begins_before_the_budget_is_reached(start_rig):
+    rig = start_rig("disk_budget_bytes = 10_000_000")
+    cached = rig.build(rig.imported(), filler("a", 8.6)).state
+    eventually(lambda: rig.fate(cached) != "kept", "it is evicted")
+    assert not count(rig.client, "full")

@@ -88,6 +88,23 @@ def test_a_step_is_not_evicted_once_its_environment_has_changed(start_rig):
     assert rig.fate(state) == "kept"
 
 
+def test_a_state_is_not_evicted_if_its_evicted_parent_cannot_come_back(start_rig):
+    rig = start_rig()
+    client, branch = rig.client, rig.client.branch(rig.imported())[0]
+    parent = rig.build(branch, "echo 1 > a").state
+    thrice(lambda: client.sh(parent, "echo 2 > a"))
+    child = branch.sh("echo 2 > a").state
+    branch.write_file("a", "3")
+    rig.space.pin(child)
+    rig.space.gc(0)
+    rig.space.unpin(child)
+    assert (rig.fate(parent), rig.fate(child)) == ("evicted", "kept")
+    (rig.daemon.folder / "tools.json").write_text('{"tools": {}}')
+    rig.daemon.restart()
+    rig.space.gc(0)
+    assert client.read_file(child, "a") == b"2\n"
+
+
 def test_pins_tags_mounts_and_heads_stay_and_a_throwaway_holds_nothing(rig):
     client, base = rig.client, rig.imported()
     pinned, tagged, mounted, head, loose = (rig.build(base, f"echo {n} > a").state for n in range(5))

@@ -1,11 +1,11 @@
 """The commands that the manual shows."""
 
-import re
 import subprocess
 
 import pytest
 
-from tests.support import CHECKOUT, require_programs
+from tests.pages import blocks
+from tests.support import require_programs
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ from tests.support import CHECKOUT, require_programs
 def test_the_examples_run(rig, tmp_path, page, printed):
     require_programs("jq", "b3sum")
     (tmp_path / "project").mkdir()
-    [script] = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
+    [script] = blocks(page, "sh")
     command = ["bash", "-euo", "pipefail", "-c", script]
     done = subprocess.run(command, cwd=tmp_path, env=rig.daemon.env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

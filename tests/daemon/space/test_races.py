@@ -13,6 +13,7 @@ from tests.daemon.engine.support import Gate, count
 from tests.daemon.space.support import filler
 from tests.support import eventually
 from trajcache.errors import Damaged, NotFound, Unavailable
+from trajcache.records import Binding
 from trajcache.v1 import trajcache_pb2 as pb
 
 ROUNDS = int(os.environ.get("TRAJCACHE_STORM_ROUNDS", 8))
@@ -99,6 +100,24 @@ def test_a_hold_that_is_taken_during_a_collection_keeps_its_state(rig):
             assert (rig.fate(state), (mount / "a").read_text()) == ("kept", "held")
     else:
         assert rig.fate(state) == "deleted"
+
+
+def test_a_record_that_is_added_during_a_collection_keeps_its_throwaway_branch(start_rig):
+    rig = start_rig()
+    client, base = rig.client, rig.imported()
+    result = client.sh(base, "echo judged > a")
+    rig.daemon.stop()
+    newest = rig.pad_ledger(base, 5000)
+    rig.daemon.start()
+
+    def record_late():
+        eventually(lambda: rig.fate(newest) == "deleted", "states are being deleted")
+        with suppress(NotFound):
+            client.records.add(result.branch, Binding({"model": "small"}))
+            return rig.fate(result.state) == "kept"
+
+    if together(lambda: rig.space.gc(0), record_late)[1]:
+        assert client.read_file(result.branch, "a") == b"judged\n"
 
 
 def test_a_kill_during_a_collection_leaves_the_store_sound(start_rig):
