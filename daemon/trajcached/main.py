@@ -1,5 +1,6 @@
 """The `trajcached` command: take the store, serve, and stop cleanly."""
 
+import ctypes
 import faulthandler
 import gc
 import logging
@@ -32,6 +33,7 @@ _log = logging.getLogger(__name__)
 _SYSTEM_STORE = Path("/var/lib/trajcache")
 _EXIT_STATUSES: dict[type, int] = {InvalidInput: 2, AlreadyRunning: 3}
 _CLOSING_SECONDS = 120
+_M_ARENA_MAX = -8
 
 
 async def run(config: Config, listener: Listener, supervisor: Supervisor, *, clean_up: bool) -> None:
@@ -152,6 +154,8 @@ def main(config: Path | None, system: bool, clean_up: bool, **options: Any) -> N
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A thread that is busy with an import would otherwise keep a lookup waiting 5 ms for each of its turns.
     sys.setswitchinterval(0.0005)
+    # malloc would give the threads eight heaps for each processor, and each would creep up to its own worst moment.
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     # The watchdog's SIGABRT then logs where each thread was.
     faulthandler.enable()
     supervisor = Supervisor()
