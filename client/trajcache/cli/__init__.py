@@ -25,6 +25,8 @@ import gc
 import os
 import sys
 
+from trajcache.cli.deferring import defer_unused_modules
+
 # Heading -> command -> (module, summary).
 COMMANDS = {
     "Make states": {
@@ -96,6 +98,7 @@ COMMANDS = {
 def main() -> None:
     # Importing makes many objects and no garbage.
     gc.set_threshold(200_000)
+    defer_unused_modules()
     # gRPC's own log would repeat our one-line errors.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     for stream in ("stdin", "stdout", "stderr"):
