@@ -19,6 +19,8 @@ Times = Literal["keep", "ignore"]
 MOST_STEPS = 100_000
 _Text = Annotated[str, Meta(min_length=1)]
 _Count = Annotated[int, Meta(gt=0, le=2**63 - 1)]
+_MAYBE_A_PATH = re.compile(r"/|\.(tar(\.\w+)?|tgz)$")
+_SHELL_STEP = '{"tool": "sh", "args": {"command": "make test"}}'
 _ENTROPY_POLICY = re.compile("machine-id|uuid|remove|random:[1-9][0-9]*")
 
 
@@ -79,6 +81,10 @@ class Recipe(Struct, frozen=True):
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        if os.path.isdir(path):
+            refuse(str(path), "", "a folder, not a recipe file; `trajctl import` makes a target of a folder")
+        if not os.path.lexists(path):
+            refuse(str(path), "", "No such file or directory; a recipe is a JSON file of a base and steps")
         return cls.parse(parse(read_bytes(path), str(path)), path.parent, str(path))
 
     @classmethod
@@ -102,7 +108,13 @@ class Recipe(Struct, frozen=True):
         base = written.base or ""
         base_path = _base_path(base, folder, source)
         if base_path is None and not base.startswith("docker://"):
-            for option, given in (("rootfs", written.rootfs), ("entropy", written.entropy)):
+            # With no base, `times` may be a sibling's copy of its parent's.
+            resets_times = base and written.times == "ignore"
+            for option, given in (
+                ("rootfs", written.rootfs),
+                ("entropy", written.entropy),
+                ("times", resets_times),
+            ):
                 if given:
                     refuse(source, option, "applies only to a base that is imported, such as ./repo")
         return cls(
@@ -125,29 +137,18 @@ class Recipe(Struct, frozen=True):
 
 def _base_path(base: str, folder: Path, source: str) -> Path | None:
     """A bare word is always a name, so a folder that happens to share a tag's name cannot replace it."""
-    if "://" in base:
+    surely_a_path = base.startswith((".", "/", "~"))
+    if "://" in base or not (surely_a_path or _MAYBE_A_PATH.search(base)):
         return None
-    path = (folder / os.path.expanduser(base)).absolute() if "\0" not in base else None
-    found = path is not None and os.path.exists(path)
-    if base.startswith((".", "/", "~")):
-        if not found:
-            refuse(source, "base", f"{str(path or base)[:300]!r} does not exist")
+    path = (folder / (base if "\0" in base else os.path.expanduser(base))).absolute()
+    if os.path.exists(path):
         return path
-    return path if found and re.search(r"/|\.(tar(\.\w+)?|tgz)$", base) else None
+    if surely_a_path:
+        refuse(source, "base", f"{str(path)[:300]!r} does not exist; paths start from the recipe's folder")
+    return None
 
 
-def _step(entry: Any, where: str) -> RecipeStep:
-    if isinstance(entry, str):
-        refuse(where, "", 'a step is an object, such as {"tool": "sh", "args": {"command": "make"}}')
-    check_values(entry, where)
-    step = convert(entry, StepFile, where)
-    tool = step.tool or EXEC_TOOL
-    if tool != EXEC_TOOL and step.argv:
-        refuse(where, "argv", f"the tool {tool[:100]!r} takes args; leave out `tool` to run an argv")
-    if tool == EXEC_TOOL and not step.argv:
-        refuse(where, "argv" if step.tool else "tool", "missing; a step has `tool` and `args`, or `argv`")
-    if tool == EXEC_TOOL and step.args:
-        refuse(where, "args", "does not go with argv")
+def _check_variables(step: StepFile, where: str) -> None:
     for name, variables in (("env", step.env), ("secrets", step.secrets)):
         for variable in variables:
             if not variable or "=" in variable or "\0" in variable:
@@ -157,15 +158,46 @@ def _step(entry: Any, where: str) -> RecipeStep:
     for variable in step.secrets:
         if variable in step.env:
             refuse(where, "secrets", f"{variable!r} is also in env")
-    user = str(step.user)
-    words = {"argv": step.argv or (), "cwd": [step.cwd], "env": step.env.values(), "user": [user]}
-    for name, texts in words.items():
-        if any("\0" in text for text in texts):
+    if "\0" in "".join(step.env.values()):
+        refuse(where, "env", "holds a NUL character")
+
+
+def _refuse_usual_mistakes(entry: Any, where: str) -> None:
+    if not isinstance(entry, dict):
+        refuse(where, "", f"a step is an object, such as {_SHELL_STEP}")
+    for name in ("command", "cmd", "run"):
+        if name in entry:
+            refuse(where, name, f"unknown; a command line is written {_SHELL_STEP}")
+    if isinstance(entry.get("argv"), str):
+        refuse(where, "argv", f"not a list of words; a command line is written {_SHELL_STEP}")
+    if isinstance(entry.get("timeout"), str):
+        refuse(where, "timeout", "expected a number of seconds, without quotes or a unit")
+
+
+def _step(entry: Any, where: str) -> RecipeStep:
+    check_values(entry, where)
+    try:
+        step = convert(entry, StepFile, where)
+    except InvalidInput:
+        _refuse_usual_mistakes(entry, where)
+        raise
+    tool = step.tool or EXEC_TOOL
+    if tool != EXEC_TOOL and step.argv:
+        refuse(where, "argv", f"the tool {tool[:100]!r} takes args; leave out `tool` to run an argv")
+    if tool == EXEC_TOOL and not step.argv:
+        refuse(where, "argv" if step.tool else "tool", "missing; a step has `tool` and `args`, or `argv`")
+    if tool == EXEC_TOOL and step.args:
+        refuse(where, "args", "does not go with argv")
+    if step.env or step.secrets:
+        _check_variables(step, where)
+    user, argv = str(step.user), step.argv or ()
+    for name, text in (("argv", "".join(argv)), ("cwd", step.cwd), ("user", user)):
+        if "\0" in text:
             refuse(where, name, "holds a NUL character")
     action = Action(
         tool=tool,
         args=step.args,
-        argv=tuple(word.encode() for word in step.argv or ()),
+        argv=tuple(map(str.encode, argv)),
         cwd=step.cwd.encode(),
         env={variable.encode(): value.encode() for variable, value in step.env.items()},
         stdin=step.stdin.encode(),

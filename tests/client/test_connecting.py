@@ -22,10 +22,9 @@ from trajcache import (
     Refused,
     TrajCacheError,
     Unavailable,
-    locations,
 )
 from trajcache.connection import error_of
-from trajcache.endpoint import Endpoint, is_served, parse_address
+from trajcache.endpoint import Endpoint, is_served, locations, parse_address
 from trajcache.v1 import trajcache_pb2 as pb
 
 

@@ -88,7 +88,7 @@ def test_a_sibling_needs_no_base(load):
     ("step", "message", "schema_knows"),
     [
         ({"argv": ["a"], "netwrok": True}, "field 'netwrok': unknown; did you mean 'network'?", True),
-        ({"argv": "ls -l"}, "field 'argv': expected array, got string", True),
+        ({"argv": "ls -l"}, "field 'argv': not a list of words", True),
         ({"argv": ["a", 1]}, "field 'argv[1]': expected string, got integer", True),
         ({"argv": []}, "field 'argv'", True),
         ({}, "field 'tool': missing", True),
@@ -132,6 +132,13 @@ def test_a_bad_step_names_the_file_the_step_and_the_field(load, step, message, s
         ('{"steps": [{"argv": ["a"], "env": {"A": "", "A": ""}}]}', "step 1: field 'env.A': given twice"),
         ('{"steps": [{"argv": ["\\ud800"]}]}', "step 1: field 'argv[0]': holds half of a surrogate"),
         ('{"base": "./gone", "steps": []}', "gone' does not exist"),
+        ('{"base": "tag", "times": "ignore", "steps": []}', "field 'times': applies only"),
+        ('{"steps": [{"tool": "sh", "command": "ls"}]}', "field 'command': unknown; a command line is"),
+        ('{"steps": [{"argv": ["a"], "timeout": "10m"}]}', "field 'timeout': expected a number of seconds"),
+        ('{"steps": [{"argv": ["a"]},]}', "remove the comma before it"),
+        ('{"steps": [], \n}', "remove the comma before it"),
+        ('{// why\n"steps": []}', "JSON has no comments"),
+        (" \n", "is empty"),
         ('{"base": "tag", "rootfs": true, "steps": []}', "field 'rootfs': applies only"),
         ('{"base": ".", "entropy": {"id": "dice"}, "steps": []}', "field 'entropy.id': 'dice' is not one of"),
         ('{"a\\nb": 1, "steps": []}', "unknown"),
@@ -153,7 +160,7 @@ def test_files_that_cannot_be_read(tmp_path):
         huge.truncate(1 << 30)
     for name, message in {
         "gone": "No such file",
-        "": "directory",
+        "": "a folder",
         "latin": "utf-8",
         "huge": "64 MiB",
     }.items():

@@ -1,6 +1,7 @@
 import base64
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -40,6 +41,11 @@ def inside(shared, capfdbinary):
 def test_every_command_has_help_and_json(name):
     command = frame.trajctl.get_command(context := click.Context(frame.trajctl), name)
     assert "--json" in command.get_help(context) and command.help
+
+
+def test_help_is_also_a_word(capfdbinary, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert frame.run(["help", "exec"]) == 0 and b"Usage: trajctl exec" in capfdbinary.readouterr().out
 
 
 def test_exec_passes_output_and_exit_code_through(trajctl, base):
@@ -105,6 +111,31 @@ def test_bad_input_gets_one_line(inside, base, tmp_path, monkeypatch, words, sta
     assert (got, out) == (status, b"") and cause in line and "hunter22" not in line
 
 
+@pytest.mark.parametrize(
+    ("line", "status", "way_out"),
+    [
+        ("branch base", 2, "`trajctl import` makes a target of that folder"),
+        ("exec plan.json -- ls", 125, "`trajctl realize ./plan.json`"),
+        ("lookup plan", 1, "`trajctl realize ./plan`"),
+        ("mount gone", 2, "`trajctl tag` and `trajctl branches`"),
+        ("run base", 2, "a folder, not a recipe"),
+        ("run gone", 2, "a recipe is a JSON file"),
+        ("run plan.json", 2, "plan.json: step 1: the secret UNSET_KEY is not set"),
+        ("import debian:12", 2, "docker://NAME"),
+        ("branch BASE 4", 2, "-n 4"),
+        ("exec BASE ls -l", 125, "put -- before the command"),
+        ("exec BASE -- 'ls -l'", 127, "sh -c"),
+        ("events --kind importde", 0, "did you mean 'imported'"),
+    ],
+)
+def test_a_usual_mistake_is_shown_the_way_out(inside, base, tmp_path, monkeypatch, line, status, way_out):
+    monkeypatch.chdir(tmp_path)
+    for name in ("plan", "plan.json"):
+        recipe(tmp_path / name, base=base, steps=[{"argv": ["true"], "secrets": ["UNSET_KEY"]}])
+    found, out, err = inside(*shlex.split(line.replace("BASE", base)))
+    assert (found, out) == (status, b"") and way_out in err.decode()
+
+
 def test_realize_prints_only_the_state(inside, base, tmp_path):
     path = recipe(tmp_path / "r.json", "printf noise | tee made", base=base, reuse="first")
     assert inside("lookup", path)[:2] == (1, b"")
@@ -159,9 +190,16 @@ def test_branch_loads_little(trajctl, base):
         "rich",
         "json",
         "shutil",
+        "asyncio.base_events",
         "trajcache.client.blocking",
         "trajcache.text.display",
     }
+
+
+def test_a_deferred_module_loads_when_it_is_used():
+    code = "import trajcache.cli as c; c.defer_unused_modules(); import grpc, asyncio, asyncio.locks\n"
+    code += "print(asyncio.run(asyncio.sleep(0, 7)), grpc.aio.Channel.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"7 Channel\n"
 
 
 def test_cp_places_things_as_cp_does(inside, shared, base, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import click
 
 from trajcache.cli.frame import Session, command, complete_target
 from trajcache.text.display import time_text
+from trajcache.text.documents import suggestion
 
 
 @command()
@@ -18,6 +19,8 @@ def verify(session: Session, subject: str | None, sample: int | None) -> int:
       trajctl verify setup.json
       trajctl verify --sample 100
     """
+    if subject and sample:
+        raise click.UsageError("give a subject or --sample, not both")
     verdicts = []
     with session.progress("verifying") as update:
         for found in session.client.verify(subject, sample=sample or 0):
@@ -56,9 +59,13 @@ def events(session: Session, after: int | None, follow: bool, kinds: tuple[str, 
     Examples:
       trajctl events --follow --kind diverged --kind quarantined
     """
+    seen = set()
     for event in session.client.events(after=after, follow=follow):
+        seen.add(event.kind)
         if event.missed:
             session.note(f"{event.missed:,} earlier events are no longer kept")
         if not kinds or event.kind in kinds:
             details = " ".join(f"{name}={value}" for name, value in event.details.items())
             session.answer(event, f"{event.sequence} {time_text(event.time_ns)} {event.kind} {details}")
+    for kind in sorted(set(kinds) - seen):
+        session.note(f"no event is of the kind {kind!r}{suggestion(kind, seen)}")

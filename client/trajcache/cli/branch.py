@@ -42,6 +42,8 @@ def branch(
     if siblings:
         from trajcache.cli.recipes import realize_siblings
 
+        if siblings[0].isdecimal():
+            raise click.UsageError(f"give the number of branches as -n {siblings[0]}")
         if count is not None or reuse or lifetime is not None or accept_inexact:
             raise click.UsageError(
                 "sibling recipes give states, not branches, so they take no branch options"

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ import click
 
 from trajcache.cli import COMMANDS
 from trajcache.cli.session import Session as Session
-from trajcache.errors import TrajCacheError
+from trajcache.errors import NotFound, TrajCacheError
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -66,7 +66,18 @@ class Command(click.Command):
         session = ctx.ensure_object(Session)
         session.failure_status, session.command = self.failure_status, ctx.command_path
         words = tuple(args)
-        rest = super().parse_args(ctx, args)
+        try:
+            rest = super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if (
+                "--" not in words
+                and not error.possibilities
+                and any(each.name == "argv" for each in self.params)
+            ):
+                ctx.fail(
+                    f"{error.format_message().rstrip('.')}; if it is the command's, put -- before the command"
+                )
+            raise
         # In `exec TARGET ls -v`, taking -v for our own would silently change the command.
         if (argv := ctx.params.get("argv")) and words[-len(argv) :] != argv and not ctx.resilient_parsing:
             ctx.fail("put -- between the options and the command")
@@ -151,6 +162,19 @@ def duration_option(context: click.Context, option: click.Parameter, text: str |
     return parse_duration(text)
 
 
+def with_way_out(message: str, words: Iterable[str]) -> str:
+    """The daemon's word on a target that it does not know, and what the user may have meant by it."""
+    word = next((word for word in words if message.endswith(f" is called {word!r}")), None)
+    if word is None:
+        return message
+    if os.path.isdir(word):
+        return f"{message}; `trajctl import` makes a target of that folder"
+    if os.path.isfile(word):
+        spelled = word if word.startswith((".", "/")) else f"./{word}"
+        return f"{message}; if that file is a recipe, `trajctl realize {spelled}` prints its state"
+    return f"{message}; `trajctl tag` and `trajctl branches` list those that there are"
+
+
 class _Terminated(BaseException):
     pass
 
@@ -160,6 +184,8 @@ def _terminate(*_: object) -> None:
 
 
 def run(arguments: list[str]) -> int:
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
     session = Session()
     signal.signal(signal.SIGTERM, _terminate)
     try:
@@ -198,6 +224,8 @@ def _outcome(session: Session, arguments: list[str]) -> int:
         message = f"{' '.join(error.format_message().split()).rstrip('.')} (see '{session.command} --help')"
     except click.ClickException as error:
         message = error.format_message()
+    except NotFound as error:
+        message = with_way_out(str(error), arguments)
     except TrajCacheError as error:
         message = str(error)
     except (BrokenPipeError, click.Abort):

@@ -78,6 +78,8 @@ def interrupt(session: Session, branch: str) -> int:
       trajctl interrupt "$branch"
     """
     interrupted = session.client.interrupt(branch)
+    if not interrupted and not session.json:
+        session.note("no command was running")
     session.answer({"interrupted": interrupted})
     return 0 if interrupted else 1
 

@@ -167,7 +167,10 @@ def _continuing(parent: Recipe, sibling: Recipe) -> Recipe:
             f"{sibling.source}: field 'base': differs from that of {parent.source}; leave it out"
         )
     shared = len(parent.steps)
-    if [step.action for step in sibling.steps[:shared]] == [step.action for step in parent.steps]:
+    ours, theirs = (
+        [(step.action, step.secrets) for step in each.steps[:shared]] for each in (parent, sibling)
+    )
+    if ours == theirs:
         return replace(sibling, steps=sibling.steps[shared:])
     return sibling
 

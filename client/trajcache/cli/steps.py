@@ -6,7 +6,7 @@ import click
 
 from trajcache.actions import Reuse
 from trajcache.cli.actions import action_options, is_step, read_action
-from trajcache.cli.frame import Session, command, complete_target
+from trajcache.cli.frame import Session, command, complete_target, with_way_out
 from trajcache.client.forking import POLICIES
 from trajcache.client.host_files import replacing
 from trajcache.text.display import seconds_text
@@ -45,6 +45,10 @@ def exec_(session: Session, target: str, reuse: Reuse | None, verbose: bool, **a
     elif verbose:
         session.note(f"{result.status} ({seconds_text(result.duration)}): {result.reason}")
         session.note(f"state {result.state}")
+    if result.exit_code == 127 and len(argv) == 1 and " " in argv[0] and not session.json:
+        session.note(
+            "trajctl: the command is run with no shell; give its words apart, or use: -- sh -c 'LINE'"
+        )
     if result.ending == "fault" or not 0 <= result.exit_code < 256:
         return 125
     return result.exit_code or (0 if result.ok else 125)
@@ -88,5 +92,5 @@ def lookup(
         if result.exit_code and not session.json:
             session.note(f"the step exited with {result.exit_code}")
     if not found and not session.json:
-        session.note(f"miss: {found.reason}")
+        session.note(f"miss: {with_way_out(found.reason, [query])}")
     return 0 if found else 1

@@ -13,7 +13,7 @@ from trajcache import wire
 from trajcache.actions import Reuse
 from trajcache.client import results
 from trajcache.client.files import FileCalls
-from trajcache.client.forking import branch_request, names_a_recipe, reuse_number
+from trajcache.client.forking import branch_request, reuse_number
 from trajcache.client.handles import Branch, Branches, Mount
 from trajcache.client.importing import OnProgress
 from trajcache.client.options import (
@@ -33,6 +33,7 @@ from trajcache.client.realizing import (
     follow_realize,
     load_recipe,
     recipe_message,
+    recipe_or_target,
     take_output,
 )
 from trajcache.client.results import Committed, Lookup, Realized, Result, trusted
@@ -96,10 +97,10 @@ class Client(FileCalls, OtherServices):
     ) -> Lookup:
         """Look up a name or a recipe. Text is a recipe's path if it ends in .json or starts with ., / or ~."""
         request = pb.PipeRequest()
-        if isinstance(query, str) and not names_a_recipe(query):
-            request.lookup.name = target_text(query)
+        if isinstance(subject := recipe_or_target(query), str):
+            request.lookup.name = subject
             return results.lookup_of(self.connection.exchange(request).lookup)
-        with self._sending(query, base, secrets) as (_, message):
+        with self._sending(subject, base, secrets) as (_, message):
             request.lookup.recipe.CopyFrom(message)
             return results.lookup_of(self.connection.exchange(request).lookup)
 
@@ -209,7 +210,10 @@ class Client(FileCalls, OtherServices):
 
     def mount(self, target: Target, path: Word | None = None, *, discard: bool = False) -> Mount:
         """A writable folder. Leaving a `with` block unmounts it; `discard` lets that drop uncommitted changes."""
-        request = pb.MountRequest(target=target_text(target), host_path=host_path(path) if path else b"")
+        folder = host_path(path) if path else b""
+        request = pb.MountRequest(
+            target=target_text(target), host_path=folder, uid=os.geteuid(), gid=os.getegid()
+        )
         return Mount(self, self.connection.unary("Mount", request, pb.MountResponse).mount, discard)
 
     def mounts(self) -> list[Mount]:
@@ -302,12 +306,11 @@ class Client(FileCalls, OtherServices):
     ) -> Iterator[results.Verdict]:
         """Run again the steps of a branch, a provenance name or a recipe; or `sample` of those being reused."""
         request = pb.VerifyRequest(sample=sample)
-        if isinstance(subject, Recipe | Mapping | os.PathLike) or (
-            isinstance(subject, str) and names_a_recipe(subject)
-        ):
-            request.recipe.CopyFrom(recipe_message(self.connection, load_recipe(subject), None, secrets))
-        elif subject is not None:
-            request.target = target_text(subject)
+        chosen = None if subject is None else recipe_or_target(subject)
+        if isinstance(chosen, str):
+            request.target = chosen
+        elif chosen is not None:
+            request.recipe.CopyFrom(recipe_message(self.connection, chosen, None, secrets))
         for found in self.connection.stream("Verify", request, pb.VerifyResponse):
             verdict = pb.Verdict.Name(found.verdict).removeprefix("VERDICT_").lower()
             yield results.Verdict(verdict, found.step, found.parent, list(found.report))
@@ -398,10 +401,10 @@ class Client(FileCalls, OtherServices):
             names=[query for query, is_name in zip(queries, quick, strict=True) if is_name]
         )
         for query in (query for query, is_name in zip(queries, quick, strict=True) if not is_name):
-            if isinstance(query, str) and not names_a_recipe(query):
-                request.lookups.add(name=target_text(query))
+            if isinstance(subject := recipe_or_target(query), str):
+                request.lookups.add(name=subject)
             else:
-                request.lookups.add(recipe=recipe_message(self.connection, load_recipe(query), None, None))
+                request.lookups.add(recipe=recipe_message(self.connection, subject, None, None))
         response = self.connection.unary("BatchLookup", request, pb.BatchLookupResponse)
         for found in response.lookups:
             if found.HasField("failure"):

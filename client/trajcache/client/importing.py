@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 
-from trajcache.client.host_files import chunks, naming_errors
+from trajcache.client.host_files import chunks
 from trajcache.client.options import Word, encoded, host_path
 from trajcache.client.results import Imported, state_and_content
 from trajcache.connection import Connection
@@ -33,8 +33,12 @@ def run_import(
     """Import `path`, or else the source that the request names."""
     upload = None
     if path is not None:
-        with naming_errors(path):
+        try:
             os.stat(path)
+        except OSError as error:
+            name = os.fsdecode(path)
+            hint = "; an image is docker://NAME, and other URLs are not fetched" if ":" in name else ""
+            raise InvalidInput(f"{name}: {error.strerror}{hint}") from None
         source = host_path(path)
         # A pipe, or a name such as /dev/stdin, means something to this process alone.
         if connection.is_local and (os.path.isdir(real := os.path.realpath(source)) or os.path.isfile(real)):

@@ -74,7 +74,7 @@ def secret_values(secrets: Secrets) -> dict[str, bytes]:
         if "=" in name:
             raise InvalidInput(f"give the secret {name.partition('=')[0]} by name, and export its value")
         if name not in os.environ:
-            raise InvalidInput(f"the secret {name[:100]} is not set in the environment")
+            raise InvalidInput(f"the secret {name[:100]} is not set in the environment; export it")
         values[name] = os.fsencode(os.environ[name])
     return values
 
@@ -87,7 +87,7 @@ def set_command(
             raise InvalidInput("a step has a tool and its args, or an argv, not both")
         action.tool = tool
         try:
-            action.args_json = json.dumps(args if type(args) is dict else dict(args or {}))
+            action.args_json = json.dumps(args if type(args) is dict else dict(args or {}), allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidInput(f"the args of {tool} are not JSON: {error}") from None
     elif isinstance(argv, str | bytes):
@@ -114,6 +114,6 @@ def set_options(action: pb.Action, options: Mapping[str, Any]) -> None:
             for variable, text in (secret_values(value) if name == "secrets" else value).items():
                 getattr(action, name).add(name=encoded(variable), value=encoded(text))
         elif not 0 < value < 2**63:
-            raise InvalidInput(f"{name}: {value} is not above 0 and below 2^63")
+            raise InvalidInput(f"{name}: {value} is out of range; give a positive number, or none")
         else:
             setattr(action.limits, "timeout_seconds" if name == "timeout" else name, value)

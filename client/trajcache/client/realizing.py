@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from trajcache import wire
+from trajcache.client.forking import names_a_recipe
 from trajcache.client.importing import OnProgress, import_request, run_import
 from trajcache.client.options import OnOutput, Target, secret_values, target_text
 from trajcache.client.results import Realized, Result, StepFailed, result_of, state_and_content
 from trajcache.connection import Connection
+from trajcache.errors import InvalidInput
 from trajcache.names import ProvenanceName
 from trajcache.recipe import Recipe
 from trajcache.v1 import trajcache_pb2 as pb
@@ -17,6 +19,14 @@ from trajcache.v1 import trajcache_pb2 as pb
 RecipeSource = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 # Called with a step's number: with None when the step starts, and with its result when it ends.
 OnStep = Callable[[int, Result | None], object]
+_HERE = Path()
+
+
+def recipe_or_target(subject: Target | RecipeSource) -> Recipe | str:
+    """Text is a recipe's path if it ends in .json or starts with ., / or ~."""
+    if isinstance(subject, str):
+        return load_recipe(subject) if names_a_recipe(subject) else target_text(subject)
+    return target_text(subject.target) if hasattr(subject, "target") else load_recipe(subject)
 
 
 def load_recipe(source: RecipeSource) -> Recipe:
@@ -24,7 +34,7 @@ def load_recipe(source: RecipeSource) -> Recipe:
         return source
     if isinstance(source, str | os.PathLike):
         return Recipe.load(Path(os.path.expanduser(source)))
-    return Recipe.parse(source, Path(), "recipe")
+    return Recipe.parse(source, _HERE, "recipe")
 
 
 def recipe_message(
@@ -36,10 +46,14 @@ def recipe_message(
 ) -> pb.Recipe:
     """Imports the recipe's base if it is a path or an image, unless `base` stands in for it."""
     message = pb.Recipe(reuse=wire.REUSE[recipe.reuse])
-    given = secret_values(secrets or {})
-    for step in recipe.steps:
-        values = secret_values(name for name in step.secrets if name not in given)
-        values |= {name: given[name] for name in step.secrets if name in given}
+    given = secret_values(secrets) if secrets else {}
+    for number, step in enumerate(recipe.steps, 1):
+        try:
+            values = {
+                name: given[name] if name in given else secret_values(name)[name] for name in step.secrets
+            }
+        except InvalidInput as error:
+            raise InvalidInput(f"{recipe.source}: step {number}: {error}") from None
         message.steps.add(action=wire.action_message(step.action, values), reuse=wire.REUSE[step.reuse])
     if base is None:
         base = recipe.require_base()

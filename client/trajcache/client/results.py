@@ -1,7 +1,7 @@
 """What the client returns."""
 
 import stat
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
@@ -11,6 +11,8 @@ from trajcache.errors import NotFound, TrajCacheError
 from trajcache.history import Ending, Status
 from trajcache.names import BranchId, ContentName, ProvenanceName, StateId
 from trajcache.v1 import trajcache_pb2 as pb
+
+S = TypeVar("S", bound=Struct)
 
 # Names from the daemon need no second check, which would cost more than the rest of a result.
 trusted: Any = str.__new__
@@ -195,6 +197,11 @@ class Event(Struct, frozen=True):
     kind: str
     details: dict[str, str]
     missed: int = 0
+
+
+def copied(shape: type[S], message: object, **others: object) -> S:
+    """A struct from a message whose fields have the same names, but for `others`."""
+    return shape(**{name: getattr(message, name) for name in shape.__struct_fields__} | others)
 
 
 def state_and_content(message: Any) -> tuple[StateId, ContentName]:

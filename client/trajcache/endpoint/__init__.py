@@ -100,7 +100,9 @@ class Endpoint:
         if address := self.find():
             return address
         if self.store is None:
-            raise Unavailable(f"no daemon listens at {self.address}")
+            raise Unavailable(
+                f"no daemon listens at {self.address}; start it, or use --store for one of your own"
+            )
         from trajcache.endpoint.launch import launch
 
         return launch(self.store, self.find)

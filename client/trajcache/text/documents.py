@@ -42,9 +42,16 @@ def not_json(source: str, error: Exception) -> InvalidInput:
     if isinstance(error, RecursionError):
         return InvalidInput(f"{source}: nested deeper than {MOST_DEPTH} levels")
     if isinstance(error, json.JSONDecodeError):
+        if not error.doc.strip():
+            return InvalidInput(f"{source}: is empty, so it is not JSON")
         found = error.doc[error.pos : error.pos + 12]
         place = f"line {error.lineno}, column {error.colno}, at {repr(found) if found else 'the end'}"
-        return InvalidInput(f"{source}: not JSON: {error.msg} ({place})")
+        hint = ""
+        if found.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
+            hint = "; remove the comma before it"
+        elif found.startswith(("//", "/*", "#")):
+            hint = "; JSON has no comments"
+        return InvalidInput(f"{source}: not JSON: {error.msg} ({place}){hint}")
     return InvalidInput(f"{source}: not JSON: {error}")
 
 
@@ -72,17 +79,20 @@ def check_keys(value: object, where: str, field: str = "") -> None:
 
 
 def check_values(value: Any, where: str, field: str = "", depth: int = 0) -> None:
-    """Refuse what has no single meaning or cannot be hashed."""
+    """Refuse what has no single meaning or cannot be hashed. Most values are ASCII, and are spared a call."""
     if depth > MOST_DEPTH:
         refuse(where, field[:40], f"nested deeper than {MOST_DEPTH} levels")
     if isinstance(value, dict):
         check_keys(value, where, field)
         for key, member in value.items():
-            check_values(key, where, field, depth)
-            check_values(member, where, f"{field}.{key}" if field else str(key), depth + 1)
+            if not (type(key) is str and key.isascii()):
+                check_values(key, where, field, depth)
+            if not (type(member) is str and member.isascii()):
+                check_values(member, where, f"{field}.{key}" if field else str(key), depth + 1)
     elif isinstance(value, list | tuple):
         for index, member in enumerate(value):
-            check_values(member, where, f"{field}[{index}]", depth + 1)
+            if not (type(member) is str and member.isascii()):
+                check_values(member, where, f"{field}[{index}]", depth + 1)
     elif isinstance(value, str):
         if not value.isascii() and re.search("[\ud800-\udfff]", value):
             refuse(where, field, "holds half of a surrogate pair, which is not text")

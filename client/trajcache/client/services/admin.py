@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from trajcache.client.results import copied
 from trajcache.connection import Connection
 from trajcache.v1 import admin_pb2 as pb
 
@@ -58,11 +59,7 @@ class Admin:
         nested: dict[str, Any] = {
             "miss_reasons": dict(sorted(reply.miss_reasons.items(), key=lambda pair: (-pair[1], pair[0]))),
             "events": dict(sorted(reply.events.items())),
-            "disk": Disk(**_fields(Disk, reply.disk)),
-            "latencies": {each.operation: Latency(**_fields(Latency, each)) for each in reply.latencies},
+            "disk": copied(Disk, reply.disk),
+            "latencies": {each.operation: copied(Latency, each) for each in reply.latencies},
         }
-        return Stats(**_fields(Stats, reply) | nested)
-
-
-def _fields(model: type[Struct], message: object) -> dict[str, Any]:
-    return {name: getattr(message, name) for name in model.__struct_fields__}
+        return copied(Stats, reply, **nested)

@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
-from trajcache.client.forking import names_a_recipe
 from trajcache.client.host_files import chunks, replacing
 from trajcache.client.options import Target, Word, target_text
-from trajcache.client.realizing import RecipeSource, load_recipe, recipe_message
+from trajcache.client.realizing import RecipeSource, recipe_message, recipe_or_target
 from trajcache.connection import Connection
 from trajcache.names import StateId
-from trajcache.recipe import Recipe
 from trajcache.v1 import fleet_pb2 as pb
 
 # Called with the bytes that have moved, and with how many are due if that is known.
@@ -149,12 +147,10 @@ class Fleet:
     def _set_subject(
         self, request: pb.PushRequest | pb.PullRequest, subject: Target | RecipeSource, base: Target | None
     ) -> None:
-        if isinstance(subject, Recipe | Mapping | os.PathLike) or (
-            isinstance(subject, str) and names_a_recipe(subject)
-        ):
-            request.recipe.CopyFrom(recipe_message(self._connection, load_recipe(subject), base, None))
+        if isinstance(chosen := recipe_or_target(subject), str):
+            request.target = chosen
         else:
-            request.target = target_text(subject)
+            request.recipe.CopyFrom(recipe_message(self._connection, chosen, base, None))
 
 
 def _listing(message: pb.PushListing) -> Listing:

@@ -8,13 +8,13 @@ from google.protobuf.message import Message
 from msgspec import Struct
 
 from trajcache.client.options import Target, target_text
+from trajcache.client.results import copied
 from trajcache.connection import Connection
 from trajcache.errors import InvalidInput
 from trajcache.names import StateId
 from trajcache.v1 import space_pb2 as pb
 
 M = TypeVar("M", bound=Message)
-S = TypeVar("S", bound=Struct)
 
 
 class Usage(Struct, frozen=True):
@@ -85,10 +85,6 @@ class Checked(Struct, frozen=True):
         return all(problem.repaired for problem in self.problems)
 
 
-def _copy(shape: type[S], message: Message, **others: object) -> S:
-    return shape(**{name: getattr(message, name) for name in shape.__struct_fields__} | others)
-
-
 class Space:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -96,11 +92,11 @@ class Space:
     def usage(self, *, survey: bool = False) -> Usage:
         """With `survey`, also how much is protected, which takes a walk through the store."""
         response = self._call("Usage", pb.UsageRequest(survey=survey), pb.UsageResponse)
-        return _copy(Usage, response, protected_bytes=response.protected_bytes if survey else None)
+        return copied(Usage, response, protected_bytes=response.protected_bytes if survey else None)
 
     def holders(self, target: Target) -> Holders:
         response = self._call("Holders", pb.HoldersRequest(target=target_text(target)), pb.HoldersResponse)
-        return _copy(Holders, response, state=StateId(response.state), holders=tuple(response.holders))
+        return copied(Holders, response, state=StateId(response.state), holders=tuple(response.holders))
 
     def gc(self, down_to: int | None = None, *, rebuildable: bool = False) -> Collected:
         """Delete garbage, and evict down to this many bytes or to the limit.
@@ -110,7 +106,7 @@ class Space:
         if down_to is not None and not 0 <= down_to < 2**63:
             raise InvalidInput(f"{down_to} is not a size that a store can have")
         request = pb.CollectRequest(down_to=down_to, evict_rebuildable=rebuildable)
-        return _copy(Collected, self._call("Collect", request, pb.CollectResponse))
+        return copied(Collected, self._call("Collect", request, pb.CollectResponse))
 
     def pin(self, target: Target) -> StateId:
         """Keep the target's present state from eviction. An evicted one is rebuilt first."""
@@ -132,7 +128,7 @@ class Space:
 
     def compact(self) -> Compacted:
         """Return the store's free pages to the filesystem."""
-        return _copy(Compacted, self._call("Compact", pb.CompactRequest(), pb.CompactResponse))
+        return copied(Compacted, self._call("Compact", pb.CompactRequest(), pb.CompactResponse))
 
     def fsck(
         self, *, repair: bool = False, on_progress: Callable[[int, int], object] | None = None
@@ -143,10 +139,10 @@ class Space:
         for response in self._connection.stream(
             "SpaceService/Fsck", pb.FsckRequest(repair=repair), pb.FsckResponse
         ):
-            problems += (_copy(Problem, each) for each in response.problems)
+            problems += (copied(Problem, each) for each in response.problems)
             if on_progress:
                 on_progress(response.objects, response.size)
-        return _copy(Checked, response, problems=tuple(problems))
+        return copied(Checked, response, problems=tuple(problems))
 
     def inspect(self, kind: str, key: Target) -> Any:
         """An object or record, decoded. docs/store-format.md lists the kinds."""
