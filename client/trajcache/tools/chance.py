@@ -144,11 +144,17 @@ def _first(reasons: Iterable[str]) -> str:
     return next(filter(None, reasons), "")
 
 
+def _joined(texts: list[str]) -> list[str]:
+    """At most one text, for what many commands or files may share."""
+    return ["\n".join(dict.fromkeys(texts))] if texts else []
+
+
 def _in_variables(names: Iterable[str]) -> str:
     return _first(f"`${name}` {_VARIABLES[name]}" for name in sorted(_VARIABLES.keys() & names))
 
 
 def _in_script(text: str, fed: list[str], depth: int, seen: _Seen) -> str:
+    fed = _joined(fed)
     # A here-document is met twice, expanded and then run, so nested ones would double the work at each level.
     if (text, *fed) in seen:
         return ""
@@ -159,7 +165,7 @@ def _in_script(text: str, fed: list[str], depth: int, seen: _Seen) -> str:
         # Any command that has no input of its own may be the one to read the script's.
         if not command.fed and not command.upstream:
             command.fed = fed
-        printed = _printed(command)
+        printed = _joined(_printed(command))
         for path in command.words[1:] if command.words[:1] == ["tee"] else command.files:
             written.setdefault(basename(path), []).extend(printed)
     commands = (_in_command(command, depth + 1, seen, written) for command in script.commands)
