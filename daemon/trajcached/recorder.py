@@ -66,8 +66,8 @@ class Work(Struct, frozen=True):
 
     @property
     def began_from_parent_alone(self) -> bool:
-        """With no earlier step's processes or private files, and so says something about `parent`."""
-        return self.miss not in (reuse.LIVE, reuse.PRIVATE)
+        """With no earlier step's processes or unstored files, and so says something about `parent`."""
+        return self.miss not in (reuse.LIVE, reuse.PRIVATE, reuse.MIXED)
 
     def may_converge_on(self, own: State) -> bool:
         is_live = self.beside or self.finish.processes_left

@@ -81,8 +81,9 @@ LIVE = Verdict(
 PRIVATE = Verdict(
     "private", "an earlier step of this branch wrote into an entropy region; a fork of it is cached again"
 )
+MIXED = Verdict("mixed", "an earlier step could not be committed, so the mount holds its changes too")
 # The causes that make a step execute whatever has been recorded.
-OBSTACLES = ("retry", "live", "private", "never", "not deterministic")
+OBSTACLES = ("retry", "live", "private", "mixed", "never", "not deterministic")
 _NEVER = Verdict("never", "the reuse policy is `never`")
 _EVICTED = Verdict("evicted", "the recorded result has been evicted", runs_needed=1)
 _WROTE_ENTROPY = Verdict("entropy", "the step writes into an entropy region, which is private to each branch")

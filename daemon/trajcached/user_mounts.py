@@ -21,7 +21,7 @@ from trajcached.events import Events
 from trajcached.graph import Graph
 from trajcached.ledger import Ledger
 from trajcached.recorder import Recorder, Start, Work
-from trajcached.reuse import Verdict, obstacle
+from trajcached.reuse import MIXED, Verdict, obstacle
 from trajcached.rollout import Rollout
 from trajcached.rollouts import Rollouts
 from trajcached.sandbox import Finish
@@ -48,6 +48,7 @@ class UserMount(Struct):
     """`state` is what the mount held at its last commit. `length` is how far its branch had got by then.
 
     `live` says that the last step left processes, and `secrets` is what those may have been given.
+    `steps` counts those that were reported since the last commit that succeeded.
     """
 
     path: Path
@@ -59,7 +60,8 @@ class UserMount(Struct):
     branch: BranchId | None
     length: int
     chosen_here: bool
-    fingerprint: bytes = b""
+    fingerprint: bytes
+    steps: int = 0
     live: bool = False
     secrets: frozenset[bytes] = frozenset()
 
@@ -92,14 +94,22 @@ class UserMounts:
         private = self._rollouts.private_folder.read(branch) if branch else ()
 
         def make(_: object) -> UserMount:
-            start = Start.now()
+            fingerprint, start = self._engine.fingerprint(target.state), Start.now()
             state = self._graph.state(target.state)
             mount = self._mounter.mount(state, seed=seed, private=private, at=at, caller=caller)
             owner = branch.record.id if branch else None
             made = UserMount(
-                at, mount, target.state, seed, private, start, owner, target.point.index, not path
+                at,
+                mount,
+                target.state,
+                seed,
+                private,
+                start,
+                owner,
+                target.point.index,
+                not path,
+                fingerprint,
             )
-            made.fingerprint = self._engine.fingerprint(target.state)
             self._graph.hold(target.state)
             self.by_path[at] = made
             return made
@@ -113,8 +123,11 @@ class UserMounts:
 
     async def commit(self, path: Path, step: ExternalStep | None, tag: str = "") -> tuple[StateId, str]:
         """The stored state, and why a step will or will not be reused."""
-        self._engine.admit()
         async with self._using(path) as mounted:
+            if step:
+                mounted.steps += 1
+                mounted.secrets |= set(step.call.secrets.values())
+            self._engine.admit()
             if mounted.branch and not (stuck := self._why_stuck(mounted)):
                 branch = self._branches.get(mounted.branch)
                 async with self._rollouts.entered(Target(self._branches.point(branch), branch)) as rollout:
@@ -222,20 +235,21 @@ class UserMounts:
                     )
                     # Its processes run on even if the step cannot be stored.
                     mounted.live |= step.finish.processes_left
-                    mounted.secrets |= set(call.secrets.values())
                 outcome, own = self._recorder.record(rollout, mounted.mount, work)
             if step and not step.finish.processes_left:
                 mounted.live, mounted.secrets = False, frozenset()
             self._graph.hold(own.id)
             self._graph.let_go(mounted.state)
             mounted.state, mounted.private, mounted.start = own.id, rollout.private, next_start
-            mounted.fingerprint = self._engine.fingerprint(own.id)
+            mounted.steps, mounted.fingerprint = 0, self._engine.fingerprint(own.id)
             return rollout.head, outcome.reason if outcome and step else ""
 
         return await in_thread(record)
 
     @staticmethod
     def _miss(call: Call, mounted: UserMount) -> Verdict:
+        if mounted.steps > 1:
+            return MIXED
         live, private = mounted.live, bool(mounted.private)
         never = obstacle(call.policy, call.invocation, live=live, private=private, retrying=False)
         return never or Verdict("external", f"it was run by the runtime {call.runtime!r}")

@@ -131,7 +131,11 @@ class OverlayDriver:
             if sparse:
                 linked = any(entry.links > 1 for entry in sparse.values())
                 key = tuple(sparse.items()), plan.top, tree.links if linked else b""
-                layer = self._share(held, key, lambda: self._sparse_layer(tree, plan.top, sparse))
+                try:
+                    layer = self._share(held, key, lambda: self._sparse_layer(tree, plan.top, sparse))
+                except OSError:
+                    # A state can hold longer paths and larger xattrs than a plain folder takes.
+                    return None
                 plain_layers.insert(0, layer.path)
             views, watch = self._views(held, plan, top, anchor, tuple(sparse))
             top_name = os.fsdecode(plan.top)

@@ -114,7 +114,8 @@ class Assembly:
         for path, folder in self._root.folders():
             for name, child in folder.children.items():
                 if child and self._intake.coverage.policy(join(path, name), child.entry.listing is not None):
-                    self._keep_private(join(path, name), child.entry, added)
+                    changed = None if child.link is None else self._changes.relinked.get(child.link)
+                    self._keep_private(join(path, name), changed or child.entry, added)
                     leaving.append((folder, name))
         for folder, name in leaving:
             folder.children[name] = None

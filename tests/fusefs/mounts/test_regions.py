@@ -128,3 +128,8 @@ def test_reading_a_file_that_an_earlier_step_opened_for_writing_is_noticed(rig, 
         sh(mount.path, script)
         snapshot = rig.commit(mount)
     assert snapshot.read_entropy and not snapshot.private
+
+
+def test_a_file_moved_into_a_region_shows_what_was_written_through_its_other_name(rig, state):
+    state = rig.run(state, "mkdir d; echo 1 >d/f; ln d/f g")
+    assert rig.step(state, "echo 2 >>g; mv d cache").private[1].data == b"1\n2\n"

@@ -215,3 +215,10 @@ def test_litter_is_dropped_only_while_new_and_empty(rig):
     assert rig.paths(rig.run(state, "mkdir run")) == [b"run"]
     had = rig.state("mkdir proc etc; echo h >etc/hosts")
     assert rig.paths(rig.run(had, "chmod 555 proc; : >etc/hosts")) == [b"etc", b"etc/hosts", b"proc"]
+
+
+def test_a_sparse_file_beyond_the_longest_path_can_be_mounted(overlay):
+    descend = f"for level in $(seq 25); do mkdir -p {'d' * 200}; cd {'d' * 200}; done"
+    state = overlay.run(overlay.state(), f"{descend}; truncate -s 10M sparse")
+    overlay.run(state, f"{descend}; stat -c %s sparse")
+    assert overlay.output == str(10 << 20)

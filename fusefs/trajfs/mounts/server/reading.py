@@ -19,10 +19,9 @@ from trajfs.mounts.protocol import AddView, Fault, Fetch, Log, encode
 from trajfs.mounts.server import loop
 from trajfs.mounts.server.view import PRIVATE_FOLDER, Folder, Node, Table, View
 from trajfs.mounts.server.writable import WritableView
-from trajfs.objects import CHUNK_BYTES
+from trajfs.objects import CHUNK_BYTES, MAX_NAME_BYTES
 from trajfs.store import Store
 
-MAX_NAME_BYTES = 255
 _BLOCK_BYTES = 4096
 _PUSHED_BYTES = 128 * 1024
 # Nothing changes behind the kernel's back.
