@@ -23,7 +23,9 @@ def debian(each_driver, import_debian):
 @pytest.fixture(scope="session")
 def tiny_rootfs(tmp_path_factory):
     """It has none of the mount points that a runtime needs, so the runtime has to make them all."""
-    return make_tiny_rootfs(tmp_path_factory.mktemp("rootfs"), ("sh", "cat", "id", "true", "mkdir", "rm"))
+    return make_tiny_rootfs(
+        tmp_path_factory.mktemp("rootfs"), ("sh", "cat", "id", "true", "mkdir", "rm", "ls")
+    )
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Real podman and bubblewrap on the daemon's mounts, with both drivers."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -9,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.daemons import BIN, Daemon
+from tests.pages import blocks
 from tests.podman_support import RUN_OPTIONS
 from tests.support import CHECKOUT
-from tests.unprivileged import USER
+from tests.unprivileged import USER, unprivileged, user_folder
 
 EXAMPLES = CHECKOUT / "examples/containers"
 
@@ -163,3 +166,49 @@ def test_another_user_gets_what_the_modes_allow_and_no_more(client, podman, work
     assert output == f"hello\ndenied\n{USER.pw_uid}\n"
     assert changed(client, workspace, after) == {("added", "shared/new")}
     assert client.stat(after, "shared/new").uid == USER.pw_uid
+
+
+def test_a_member_of_the_sockets_group_works_in_a_workspace_as_its_owner():
+    with user_folder() as home, tempfile.TemporaryDirectory(prefix="tc-") as shared:
+        os.chmod(shared, 0o755)
+        with Daemon(config=f"listen = '{shared}/socket'\nsocket_group = {USER.pw_gid}") as daemon:
+            env = daemon.env | {"TRAJCACHE_ADDRESS": f"unix:{shared}/socket", "HOME": str(home)}
+
+            def as_member(script):
+                identity = {"user": USER.pw_uid, "group": USER.pw_gid, "extra_groups": []}
+                return subprocess.check_output(
+                    ["sh", "-ec", script], cwd=home, env=env, text=True, **identity
+                )
+
+            def trajctl(*arguments):
+                command = unprivileged(BIN / "trajctl", *arguments)
+                return subprocess.check_output(command, cwd=home, env=env, text=True).strip()
+
+            as_member("mkdir repo; echo 1 > repo/old; git init -q repo")
+            trajctl("mount", trajctl("import", "repo"), "work/mount")
+            as_member("cd work/mount; echo 2 >> old; mkdir d; echo 3 > d/new; git add .")
+            state = trajctl("commit", "work/mount")
+            trajctl("unmount", "work/mount")
+            as_member("rmdir work/mount work")
+            output = trajctl("exec", state, "--", "sh", "-c", "stat -c %u:%g old d/new; git show :old")
+    assert output.split() == ["0:0", "0:0", "1", "2"]
+
+
+def test_the_lines_of_the_page_run(each_driver, podman, tiny, workspace, image_name, tmp_path):
+    client = each_driver.client()
+    client.tag("debian", tiny)
+    client.tag("repo", workspace)
+    podman_page, bwrap_line, binding, elsewhere, steps = blocks("containers.md", "sh")
+    bwrap_page = re.sub("podman .*\n", bwrap_line, podman_page)
+    limits = " ".join(option for option in RUN_OPTIONS if option.startswith("--ulimit"))
+    env = each_driver.env | {"PODMAN": " ".join(podman.command), "PODMAN_OPTIONS": limits}
+    for script in (
+        podman_page.replace("podman run", "$PODMAN run $PODMAN_OPTIONS"),
+        bwrap_page,
+        re.sub(".* docker .*", "", binding).replace("localhost/my-image", image_name),
+        f"{elsewhere}trajctl unmount /srv/repo".replace("/srv", f"{tmp_path}/srv"),
+        steps,
+    ):
+        done = subprocess.run(["sh", "-ec", script], cwd=CHECKOUT, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert done.stderr.endswith("hello\n")
