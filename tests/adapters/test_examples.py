@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 from tests.adapters import outside
+from tests.pages import blocks
 from tests.support import CHECKOUT, require_programs
 
 
@@ -35,8 +36,7 @@ def test_the_node_client(shared_daemon, tmp_path):
 
 def test_the_grpcurl_lines_of_the_manual(shared_daemon):
     require_programs("jq")
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", (CHECKOUT / "docs/grpc.md").read_text())
-    script = "".join(block for block in blocks if "npm" not in block)
+    script = "".join(block for block in blocks("grpc.md", "sh") if "npm" not in block)
     path = f"{outside.grpcurl().parent}:{shared_daemon.env['PATH']}"
     printed = run(shared_daemon, "bash", "-eo", "pipefail", "-c", script, PATH=path)
     for expected in ("trajcache.v1.TrajCacheService\n", '"SERVING"', "\n# Eight puzzle\n", '"kind": "exec"'):

@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.pages import blocks
 from tests.support import CHECKOUT, eventually
 
 FIX = "sed -i 's/total=$number/total=$((total + number))/' /app/total.sh"
@@ -106,8 +107,7 @@ def test_each_phase_has_its_policy(user, prebuilt):
             "the reuse policy is `never`"
         }
     # The form in which SkyRL passes an environment.
-    page = (CHECKOUT / "docs/harbor.md").read_text()
-    config = user.write("job.yaml", page.split("```yaml")[1].split("```")[0])
+    config = user.write("job.yaml", blocks("harbor.md", "yaml")[0])
     (default,) = harbor(user, "default", *agent, "-c", config)
     assert (status_of(default, "RANDOM"), status_of(default, "cat /installed")) == ("hit", "executed")
 

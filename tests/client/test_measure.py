@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import subprocess
 import uuid
 from itertools import permutations
 
@@ -11,6 +12,7 @@ import pytest
 from tests.client.client_support import Trajctl
 from tests.client.naming_support import EXAMPLE_TOOLS, call
 from tests.daemons import Daemon
+from tests.pages import blocks
 from tests.support import CHECKOUT
 from trajcache.cli.schemas import json_schema
 from trajcache.measure.density import Divergence, Rules, measure_density
@@ -137,6 +139,22 @@ def test_replay_counts_the_wrong_answers_of_exact_prefixes(served, state, tmp_pa
     assert [report[field] for field in ("hits", "prefix_hits", "prefix_wrong")] == [0, 2, 2]
 
 
+def test_a_call_that_the_daemon_refuses_ends_only_its_own_rollout(served, state, tmp_path):
+    file = save(tmp_path / "runs.jsonl", [call("bash", command="ls", workdir="a\0"), "pwd"], ["ls"])
+    (report,) = replay(served, state, file)
+    assert (report["steps"], sum(report["not_run"].values())) == (1, 2)
+
+
+def test_the_commands_of_the_page_on_measuring(served, state, tmp_path):
+    (tmp_path / "runs").mkdir()
+    save(tmp_path / "runs" / "run.jsonl", ["ls"], ["ls"])
+    (tmp_path / "examples").symlink_to(CHECKOUT / "examples")
+    script = "".join(blocks("measure.md", "sh")).replace("--replay base", f"--replay {state}")
+    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=served.env, text=True)
+    assert (printed.count("recorded"), printed.count("synthetic")) == (3, 4)
+    assert re.search(r"TrajCache hits +1\n", printed)
+
+
 def test_a_tool_that_the_daemon_lacks_keeps_its_determinism(served, state, tmp_path):
     (tmp_path / "tools.json").write_text('{"tools": {"look": {"run": ["ls"], "deterministic": true}}}')
     file = save(tmp_path / "runs.jsonl", [call("look")], [call("look")])
@@ -175,12 +193,11 @@ def test_all_orders_of_commuting_calls_execute_once(served, state):
 
 
 def test_the_manuals_examples_work(served):
-    def examples(page):
-        return re.findall(r"```json\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
-
-    amended, counting = (Toolbox.from_json(text.encode(), "page") for text in examples("annotations.md"))
+    amended, counting = (
+        Toolbox.from_json(text.encode(), "page") for text in blocks("annotations.md", "json")
+    )
     assert "write_file" in amended.claims.commuting
     assert counting.resolve(call("count", text="a")).argv[-2:] == (b"a", b"README.md")
-    recipe = json.loads(examples("recipes.md")[0]) | {"base": str(CHECKOUT / "examples" / "project")}
+    recipe = json.loads(blocks("recipes.md", "json")[0]) | {"base": str(CHECKOUT / "examples" / "project")}
     client = served.client()
     assert client.call(client.realize(recipe), "read_file", {"path": "notes.txt"}).stdout == b"ready\n"

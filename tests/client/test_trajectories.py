@@ -276,3 +276,9 @@ def test_any_damage_gives_calls_or_one_line(read):
             refused += 1
             assert "run.json" in str(error)
     assert 100 < refused < 500
+
+
+def test_an_openhands_edit_with_no_command_is_not_taken_for_a_read(read):
+    events = [{"source": "agent", "action": name, "args": {"path": "a"}} for name in ("read", "edit")]
+    (trajectory,) = read(events)
+    assert [each.action.tool for each in trajectory.calls] == ["read_file", "str_replace_editor"]

@@ -124,6 +124,13 @@ def test_what_a_target_selects(client, base, branch):
         exported(client, branch, rights=["everything"])
 
 
+def test_the_tree_of_a_throwaway_branch_holds_its_step(client, base, branch):
+    branch.sh("true")
+    for start, steps in (base, 1), (branch.at(1), 2):
+        ran = client.sh(start, "echo aside")
+        assert len(of_kind(bundle_of(client, ran.branch, tree=True), "decision")) == steps
+
+
 def test_records_and_exports_are_the_same_after_a_crash(daemon):
     client = daemon.client()
     branch = client.branch(client.empty())[0]
@@ -252,6 +259,7 @@ def test_a_wrong_record_is_refused_and_nothing_is_stored(client, base, branch):
         (branch, Decision(view="v"), InvalidInput, "which step"),
         (f"{branch.id}@0", Decision(), InvalidInput, "count from 1"),
         (f"{fork.id}@1", Decision(), InvalidInput, "inherited"),
+        (f"{fork.id}@0", Binding({"model": "m"}), InvalidInput, "siblings"),
         (f"{branch.id}@1", Decision(caused_by=(outcome.id,)), InvalidInput, "cannot have caused"),
         (f"{branch.id}@1", Decision(denied="no"), InvalidInput, "only a proposal"),
         (f"{branch.id}@1", Decision(view=deep), InvalidInput, "nested deeper"),

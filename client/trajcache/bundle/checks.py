@@ -9,6 +9,7 @@ from trajcache.bundle.model import (
     EVALUATION,
     EXTENSION,
     PROFILES,
+    REDACTED,
     SPEC_VERSION,
     TRAINING,
     UNAVAILABLE,
@@ -76,6 +77,10 @@ def warnings(document: Document) -> Iterator[Problem]:
         yield problem("$.rights.training", f"is true, but {TRAINING} is not claimed", "5.3")
     if document.completeness.status == "complete" and document.completeness.material_omissions:
         yield problem("$.completeness.status", "is complete, but material omissions are listed")
+    for at, reward in enumerate(document.reward_records):
+        is_number = isinstance(reward.value, int | float) and not isinstance(reward.value, bool)
+        if reward.signal_type == "scalar" and not is_number and reward.value not in (REDACTED, UNAVAILABLE):
+            yield problem(f"$.reward_records[{at}].value", "is not a number, but the signal type is scalar")
 
 
 def against_source(derived: Document, source: Bundle) -> Iterator[Problem]:

@@ -84,10 +84,12 @@ def select_branch(history: History, branch: BranchId, until: int | None = None) 
 
 def select_family(history: History, branch: BranchId) -> Selection:
     """The branch's first ancestor, the branches made by the same call as that one, and all that follows."""
-    first = _existing(history, branch)
+    first = named = _existing(history, branch)
     while first.parent and (parent := history.branch(first.parent)):
         first = parent
     everyone = list(history.branches())
+    if all(other.id != named.id for other in everyone):  # A throwaway branch is not listed.
+        everyone.append(named)
     roots = [other for other in everyone if (other.sequence, other.base) == (first.sequence, first.base)]
     context = min(root.id for root in roots)
     return _with_descendants(history, everyone, roots, context, f"{context} and the branches made with it")

@@ -54,7 +54,9 @@ def validate(file: Path | bytes, *, source: Bundle | None = None, max_bytes: int
         return Report([error.problem])
     if errors:
         return Report(errors)
-    return Report([], list(checks.warnings(document)), document, document.integrity.digest or found)
+    return Report(
+        [], list(islice(checks.warnings(document), MAX_ERRORS)), document, document.integrity.digest or found
+    )
 
 
 def load(file: Path | bytes, *, max_bytes: int = MAX_BYTES) -> Bundle:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from trajcache.names import Name
-from trajcache.text.display import printable
+from trajcache.text.display import shown
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def as_text(value: Any) -> str:
 
 
 def one_line(text: str, width: int = 200) -> str:
-    line = printable(text[: width + 1]).replace("\n", "\\n").replace("\t", " ")
+    line = shown(text[: width + 1])
     return line if len(line) <= width else line[: width - 1] + "…"
 
 

@@ -68,11 +68,11 @@ class Replayer:
                 for done, call in enumerate(rollout.calls):
                     try:
                         invocation = toolbox.resolve(call.action)
+                        result = self._step(branch.target, call.action, invocation, cold)
                     except InvalidInput as error:
                         left = len(rollout.calls) - done
                         report.not_run[str(error)] = report.not_run.get(str(error), 0) + left
                         break
-                    result = self._step(branch.target, call.action, invocation, cold)
                     history = histories.after(history, call.action)
                     outcome = _outcome(result, invocation)
                     report.steps += 1

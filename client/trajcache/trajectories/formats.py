@@ -301,7 +301,11 @@ def _event_calls(events: list[_Event]) -> Iterator[Recorded]:
             continue
         name, arguments = str(event.action), event.args
         if name in ("read", "edit"):
-            name, arguments = "str_replace_editor", {"command": "view"} | arguments
+            # An edit with no command was applied by a second model, and is anything but a read.
+            name, arguments = (
+                "str_replace_editor",
+                {"command": "view" if name == "read" else name} | arguments,
+            )
         call = Recorded({"run": "execute_bash", "write": "write_file"}.get(name, name), arguments)
         if name == "write":
             call.arguments = {key: arguments.get(key) for key in ("path", "content")}

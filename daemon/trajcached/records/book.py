@@ -223,4 +223,6 @@ def step_of(branch: Branch, written: str, body: Body) -> int:
         raise InvalidInput(
             f"{record.id} inherited step {step}; record its decision on the branch that took it"
         )
+    if isinstance(body, Binding) and step < record.forked_at:
+        raise InvalidInput(f"{record.id} shares step {step} with its siblings; bind it without a step")
     return step

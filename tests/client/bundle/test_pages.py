@@ -6,7 +6,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from tests.client.test_client_pages import blocks
+from tests.pages import blocks
 from tests.support import CHECKOUT, reference_file, require_programs
 
 CLAIM = CHECKOUT / "docs" / "conformance.md"
@@ -38,9 +38,9 @@ def test_the_commands_and_code_run_as_written(daemon, tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    output = run("bash", "-euxc", blocks("trajectories.md", "sh"))
+    output = run("bash", "-euxc", "".join(blocks("trajectories.md", "sh")))
     assert output.splitlines().count("valid") == 3 and "completeness\tcomplete" in output
     assert re.findall(r"★ (\d)\n.*~1  \[spelling: (\w+)", output) == [("1", "pass"), ("0", "fail")]
     assert b"small-1" not in (tmp_path / "shared.json").read_bytes()
-    printed = run(sys.executable, "-c", blocks("trajectories.md", "python"))
+    printed = run(sys.executable, "-c", "".join(blocks("trajectories.md", "python")))
     assert printed == "['AT-Core', 'AT-Evaluation', 'AT-Training'] 1\n"

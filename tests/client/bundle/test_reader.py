@@ -332,3 +332,13 @@ def test_fuzzed_atif_is_refused_or_gives_a_valid_bundle():
         except InvalidInput:
             continue
         assert bundles.validate(bundles.dumps(imported)).errors == []
+
+
+@pytest.mark.parametrize(
+    ("value", "warned"), [("n/a", 1), (None, 1), (True, 1), (1e20, 0), ("[REDACTED]", 0)]
+)
+def test_a_scalar_reward_that_is_no_number_draws_a_warning(value, warned):
+    written = compact()
+    written["reward_records"][0]["value"] = value
+    paths = [each.path for each in bundles.validate(json.dumps(written).encode()).warnings]
+    assert paths == ["$.integrity", *["$.reward_records[0].value"] * warned]
