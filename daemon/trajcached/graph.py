@@ -44,6 +44,8 @@ def check_tag(tag: str) -> None:
             f"{tag[:80]!r} cannot be a tag: use up to 200 letters, digits and _.:/+-, "
             "starting with a letter or digit"
         )
+    if tag.lower().endswith(".json"):
+        raise InvalidInput(f"{tag!r} cannot be a tag: it would be taken for a recipe's file")
     if NAME_LIKE.fullmatch(tag):
         raise InvalidInput(f"{tag!r} cannot be a tag: it looks like the start of a state id or another name")
 

@@ -15,6 +15,7 @@ _TREE = Kind.TREE.letter
 # MessagePack never uses this byte, so no whole node starts with it.
 _MARK = b"\xc1"
 _HEAD_BYTES = len(_MARK) + DIGEST_BYTES
+_HALF = DIGEST_BYTES // 2
 _RAW_DEFLATE = -15
 _SMALLEST_BYTES = 256
 
@@ -55,16 +56,26 @@ class Patches:
             txn.put(_use(like, key), b"", db=self._uses)
 
     def is_base(self, txn: "lmdb.Transaction[bytes]", key: bytes) -> bool:
-        if not key.startswith(_TREE):
-            return False
-        with txn.cursor(self._uses) as cursor:
-            return cursor.set_range(prefix := _use(key, b"")) and cursor.key().startswith(prefix)
+        return key.startswith(_TREE) and self._first_use(txn, key) is not None
 
-    def forget(self, txn: "lmdb.Transaction[bytes]", key: bytes) -> None:
-        """Call before an object is deleted."""
-        if key.startswith(_TREE) and (base := base_of(key, txn.get(key, b"", db=self._objects))):
+    def detach(self, txn: "lmdb.Transaction[bytes]", key: bytes) -> None:
+        """Call before an object is deleted. Its patches are made whole: damage may have missed what they copy."""
+        if not key.startswith(_TREE):
+            return
+        stored = txn.get(key, b"", db=self._objects)
+        if base := base_of(key, stored):
             txn.delete(_use(base, key), db=self._uses)
+        while use := self._first_use(txn, key):
+            txn.delete(use, db=self._uses)
+            with txn.cursor(self._objects) as found:
+                if found.set_range(_TREE + use[_HALF:]) and base_of(found.key(), found.value()) == key:
+                    found.put(found.key(), apply(found.value(), stored))
+
+    def _first_use(self, txn: "lmdb.Transaction[bytes]", base: bytes) -> bytes | None:
+        with txn.cursor(self._uses) as cursor:
+            cursor.set_range(prefix := _use(base, b""))
+            return cursor.key() if cursor.key().startswith(prefix) else None
 
 
 def _use(base: bytes, patch: bytes) -> bytes:
-    return base[1:17] + patch[1:17]
+    return base[1:][:_HALF] + patch[1:][:_HALF]

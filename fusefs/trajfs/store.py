@@ -112,11 +112,6 @@ class Store:
                 return patches.apply(stored, txn.get(base))
             return stored
 
-    def stored_size(self, key: bytes) -> int:
-        """Less than the object's own size, if it is stored as a patch."""
-        with self.env.begin(db=self.objects, buffers=True) as txn:
-            return len(txn.get(key, b""))
-
     def peek_sound(self, key: bytes) -> bytes | None:
         """Like `peek`, but a damaged object counts as absent."""
         data = self.peek(key)
@@ -190,7 +185,7 @@ class Store:
                 if spare_bases and self._patches.is_base(txn, key):
                     spared.append(key)
                 else:
-                    self._patches.forget(txn, key)
+                    self._patches.detach(txn, key)
                     txn.delete(key, db=self.objects)
         self.deletions += 1
         return spared

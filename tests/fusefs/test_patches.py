@@ -28,7 +28,8 @@ def node_keys(store, listing):
 
 
 def stored(store):
-    return {key: store.stored_size(key) for page in store.key_pages() for key in page}
+    with store.env.begin(db=store.objects) as txn:
+        return {key: len(data) for key, data in txn.cursor()}
 
 
 def sweep(store, needed):
@@ -76,4 +77,4 @@ def test_a_damaged_base_is_noticed_and_never_built_on(store, damage):
     with pytest.raises(Damaged):
         store.get(Kind.TREE, patched.node)
     later = Kind.TREE.letter + changed(store, base, [b"2"], rng).node
-    assert store.stored_size(later) == len(store.peek_sound(later))
+    assert stored(store)[later] == len(store.peek_sound(later))

@@ -1979,7 +1979,9 @@ class TagRequest(_message.Message):
     TAG_FIELD_NUMBER: _builtins.int
     TARGET_FIELD_NUMBER: _builtins.int
     tag: _builtins.str
-    """Up to 200 letters, digits and `_ . : / + -`, starting with a letter or digit. It must not look like a name."""
+    """Up to 200 letters, digits and `_ . : / + -`, starting with a letter or digit. It must not look like a name,
+    or end in `.json`.
+    """
     target: _builtins.str
     """Empty deletes the tag."""
     def __init__(
