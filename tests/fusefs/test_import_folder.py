@@ -1,3 +1,4 @@
+import errno
 import mmap
 import os
 import shutil
@@ -143,6 +144,25 @@ def test_writes_through_a_memory_map_are_neither_missed_nor_torn(store, source, 
         assert files_of(store, again()[0])["sub/b"] == b"2" * 100_000
         mapped[:] = b"3" * 100_000
     assert files_of(store, again()[0])["sub/b"] == b"3" * 100_000
+
+
+def test_a_new_file_whose_writers_cannot_be_seen_is_not_trusted(again, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EACCES, "as for another user's file")
+
+    monkeypatch.setattr(folder.fcntl, "fcntl", refuse)
+    assert again()[1] == again()[1] == 2 * 100_005
+    monkeypatch.setattr(folder, "_LONGEST_WRITE_NS", 0)
+    assert (again()[1], again()[1]) == (100_005, 0)
+
+
+def test_a_file_that_is_replaced_after_it_was_opened_ahead_is_read_again(store, source):
+    def replace_it(*_):
+        if (source / "a").read_bytes() == b"first":
+            (source / "new").write_bytes(b"other")
+            (source / "new").rename(source / "a")
+
+    assert files_of(store, imported(store, source, progress=replace_it))["a"] == b"other"
 
 
 def test_a_file_from_the_future_is_never_remembered(again, monkeypatch):

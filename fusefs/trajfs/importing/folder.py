@@ -25,14 +25,19 @@ from trajfs.trees import join, show
 
 _ATTEMPTS = 5
 _NAMES_AT_ONCE = 20_000
+_FILES_AHEAD = 64
+_BYTES_AHEAD = 256 << 10
 # Two changes within one tick of the filesystem's clock have the same ctime.
 _TICK_NS = 25_000_000
 _COARSE_TICK_NS = 2_000_000_000
+# One write call sets the times as it starts, and may then go on for this long.
+_LONGEST_WRITE_NS = 60 * 10**9
 _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _REPLACED = (errno.ELOOP, errno.ENOTDIR, errno.ENXIO, errno.EINVAL, errno.ENODATA, errno.EISDIR, errno.ESPIPE)
 _CACHE_KEY = Domain("stat cache key")
 
 Identities = set[tuple[int, int]]
+Files = dict[bytes, Known]
 
 
 def identities(paths: Iterable[Path]) -> Identities:
@@ -80,27 +85,68 @@ class _Walk:
             self._filesystems[status.st_dev] = filesystem_of(fd)
         filesystem = self._filesystems[status.st_dev]
         listing = Listing()
-        names = os.listdir(b"/proc/self/fd/%d" % fd) if filesystem.holds_files else []
+        names, folders = _names_in(fd) if filesystem.holds_files else ([], set())
         if names and path and path.count(b"/") + 1 >= MAX_DEPTH:
             raise LimitExceeded(f"{show(path[:80])}... is nested more than {MAX_DEPTH} folders deep")
         for part, some in _in_parts(names):
             key = _CACHE_KEY.of(filesystem.identity, path, part)
             before = self._cache.load(key) if filesystem.has_honest_times else {}
-            after: dict[bytes, Known] = {}
-            entries = {name: self._entry(fd, name, join(path, name), before, after) for name in some}
+            after: Files = {}
+            entries = self._files(fd, [name for name in some if name not in folders], path, before, after)
+            for name in filter(folders.__contains__, some):
+                entries[name] = self._entry(fd, name, join(path, name), before, after)
             if filesystem.has_honest_times and after != before:
                 self._cache.save(key, after)
             listing = trees.update(self._job.batch, listing, entries)
         return listing
 
-    def _entry(
-        self, parent: int, name: bytes, path: bytes, before: dict[bytes, Known], after: dict[bytes, Known]
-    ) -> Entry | None:
-        """None for a name that is excluded, or gone since it was listed."""
-        self._job.count(1)
-        for _ in range(_ATTEMPTS):
+    def _files(
+        self, parent: int, names: list[bytes], folder: bytes, before: Files, after: Files
+    ) -> dict[bytes, Entry | None]:
+        """Asks the disk for many files before it reads the first. One at a time, it would mostly wait."""
+        entries: dict[bytes, Entry | None] = {}
+        start = join(folder, b"")
+        for at in range(0, len(names), _FILES_AHEAD):
+            statuses: dict[bytes, os.stat_result] = {}
+            opened: dict[bytes, int] = {}
+            some = names[at : at + _FILES_AHEAD]
             try:
-                status = os.lstat(name, dir_fd=parent)
+                for name in some:
+                    try:
+                        status = statuses[name] = os.lstat(name, dir_fd=parent)
+                        is_file = stat.S_ISREG(status.st_mode)
+                        if not is_file or (status.st_dev, status.st_ino) in self._excluded:
+                            continue
+                        if name not in before or before[name].signature != signature(status):
+                            fd = opened[name] = os.open(name, _OPEN, dir_fd=parent)
+                            os.posix_fadvise(fd, 0, _BYTES_AHEAD, os.POSIX_FADV_WILLNEED)
+                    except OSError:
+                        continue  # `_entry` meets it again, and knows what it means
+                for name in some:
+                    entries[name] = self._entry(
+                        parent, name, start + name, before, after, statuses.get(name), opened.get(name)
+                    )
+            finally:
+                for fd in opened.values():
+                    os.close(fd)
+        return entries
+
+    def _entry(
+        self,
+        parent: int,
+        name: bytes,
+        path: bytes,
+        before: Files,
+        after: Files,
+        status: os.stat_result | None = None,
+        opened: int | None = None,
+    ) -> Entry | None:
+        """None for a name that is excluded, or gone since it was listed. `status` and `opened` serve one try."""
+        self._job.count(1)
+        for attempt in range(_ATTEMPTS):
+            try:
+                if attempt or status is None:
+                    status, opened = os.lstat(name, dir_fd=parent), None
                 if (status.st_dev, status.st_ino) in self._excluded:
                     return None
                 blob, listing, target, device = None, None, b"", 0
@@ -108,8 +154,15 @@ class _Walk:
                     known = before.get(name)
                     if known and known.signature == signature(status):
                         after[name] = known
-                    elif not (known := self._read_file(parent, name, status, after)):
-                        continue
+                    else:
+                        fd = os.open(name, _OPEN, dir_fd=parent) if opened is None else opened
+                        try:
+                            known = self._read_file(fd, name, status, after)
+                        finally:
+                            if opened is None:
+                                os.close(fd)
+                        if known is None:
+                            continue
                     blob, xattrs = known.blob, known.xattrs
                 elif stat.S_ISDIR(status.st_mode):
                     fd = os.open(name, _OPEN | os.O_DIRECTORY, dir_fd=parent)
@@ -133,29 +186,25 @@ class _Walk:
                 inode = status.st_ctime_ns << 128 | status.st_dev << 64 | status.st_ino
                 if (first := self._first_path.setdefault(inode, path)) != path:
                     self.hard_links.append((first, path))
-            owner = status.st_uid, status.st_gid
+            mode, uid, gid = status.st_mode, status.st_uid, status.st_gid
             return self._job.entry(
-                path, status.st_mode, *owner, status.st_mtime_ns, xattrs, blob, listing, target, device
+                path, mode, uid, gid, status.st_mtime_ns, xattrs, blob, listing, target, device
             )
         raise Refused(f"{self._shown(path)} keeps changing; stop what writes to it, and import again")
 
-    def _read_file(
-        self, parent: int, name: bytes, status: os.stat_result, remembered: dict[bytes, Known]
-    ) -> Known | None:
+    def _read_file(self, fd: int, name: bytes, status: os.stat_result, remembered: Files) -> Known | None:
         """None if the file is no longer as `status` says."""
-        settled = _let_settle(status)
-        fd = os.open(name, _OPEN, dir_fd=parent)
-        try:
-            # A write through a memory map need not move the times, so they prove nothing while one may exist.
-            busy = _is_open_for_writing(fd)
-            known = Known(signature(status), self._read_bytes(fd, status), read_xattrs(fd))
-            if (busy and self._read_bytes(fd, status) != known.blob) or signature(
-                os.fstat(fd)
-            ) != known.signature:
-                return None
-        finally:
-            os.close(fd)
-        if settled and not busy:
+        age = _let_settle(status)
+        # A write through a memory map need not move the times, so they prove nothing while one may exist.
+        busy = _is_open_for_writing(fd)
+        if busy is None:
+            busy = age < _LONGEST_WRITE_NS
+        known = Known(signature(status), self._read_bytes(fd, status), read_xattrs(fd))
+        if busy and self._read_bytes(fd, status) != known.blob:
+            return None
+        if signature(os.fstat(fd)) != known.signature:
+            return None
+        if age >= 0 and not busy:
             remembered[name] = known
         return known
 
@@ -178,6 +227,17 @@ class _Walk:
         return show(path[len(self._job.top) :].lstrip(b"/"))
 
 
+def _names_in(fd: int) -> tuple[list[bytes], set[bytes]]:
+    """A directory's names, and those of its folders. The order of inodes is roughly the order on disk."""
+    inodes, folders = {}, set()
+    with os.scandir(b"/proc/self/fd/%d" % fd) as found:
+        for each in found:
+            inodes[each.name] = each.inode()
+            if each.is_dir(follow_symlinks=False):
+                folders.add(each.name)
+    return sorted(inodes, key=inodes.__getitem__), folders
+
+
 def _in_parts(names: list[bytes]) -> Iterable[tuple[int, Sequence[bytes]]]:
     """A huge directory is read one branch of its trie at a time, so that no part of it is written twice."""
     if len(names) <= _NAMES_AT_ONCE:
@@ -188,22 +248,22 @@ def _in_parts(names: list[bytes]) -> Iterable[tuple[int, Sequence[bytes]]]:
     return parts.items()
 
 
-def _let_settle(status: os.stat_result) -> bool:
-    """Wait until any further change must move the ctime. False if the ctime is ahead of our clock."""
+def _let_settle(status: os.stat_result) -> int:
+    """Wait until any further change must move the ctime. Gives its age, which is negative if it lies ahead."""
     tick = _TICK_NS if status.st_ctime_ns % 10_000_000 else _COARSE_TICK_NS
     age = time.time_ns() - status.st_ctime_ns
     if 0 <= age < tick:
         time.sleep((tick - age) / 1e9)
-    return age >= 0
+    return age
 
 
-def _is_open_for_writing(fd: int) -> bool:
-    """The kernel refuses a read lease on such a file. Only its owner and root may ask; others get False."""
+def _is_open_for_writing(fd: int) -> bool | None:
+    """The kernel refuses a read lease on such a file. Only its owner and root may ask; others get None."""
     try:
         # If a writer comes during the lease we get a signal, and the default one would end this process.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except OSError as error:
-        return error.errno == errno.EAGAIN
+        return True if error.errno == errno.EAGAIN else None
     return False
