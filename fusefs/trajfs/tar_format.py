@@ -1,7 +1,7 @@
 """What the tar reader and the tar writer agree on.
 
-They are written here because `tarfile` spends ten times as long on each member, keeps every member in memory,
-rounds times to a float, takes a damaged header for the end of the archive, and cannot write a sparse file.
+`tarfile` cannot do their job: it takes a damaged header for the end of the archive, reads times as floats,
+keeps every member in memory and cannot write a sparse file. It also spends several times as long on each member.
 """
 
 import stat

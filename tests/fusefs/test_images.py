@@ -3,6 +3,8 @@ import json
 import os
 import socket
 import subprocess
+import tarfile
+from contextlib import chdir
 
 import pytest
 from msgspec.structs import replace
@@ -98,12 +100,53 @@ def test_every_packaging_of_an_image_is_one_state(store, layout, tmp_path):
     assert len({imported(store, tmp_path / form).id for form in forms}) == 1
 
 
-def test_a_project_with_a_manifest_json_is_no_image(store, tmp_path):
-    (tmp_path / "project").mkdir()
-    (tmp_path / "project/manifest.json").write_text("[]")
-    (tmp_path / "project.tar").write_bytes(tar_of(member("manifest.json", b"[]")))
-    for source in ("project", "project.tar"):
-        assert files_of(store, imported(store, tmp_path / source)) == {"manifest.json": b"[]"}
+def packagings(tmp_path, files):
+    archive = tar_of(*(member(name, data) for name, data in files.items()))
+    (tmp_path / "all.tar").write_bytes(archive)
+    (tmp_path / "all.tgz").write_bytes(gzip.compress(archive))
+    subprocess.run(["tar", "-xf", "all.tar", "--one-top-level"], cwd=tmp_path, check=True)
+    return [tmp_path / form for form in ("all", "all.tar", "all.tgz")]
+
+
+@pytest.mark.parametrize("manifest", [b"[]", b'{"Config": "a", "Layers": []}'])
+def test_a_project_with_a_manifest_json_is_no_image(store, tmp_path, manifest):
+    files = {"manifest.json": manifest, "0" * 64 + ".json": b"{}"}
+    for source in packagings(tmp_path, files):
+        assert files_of(store, imported(store, source)) == files
+
+
+@pytest.mark.parametrize(
+    ("config", "layer"),
+    [
+        ("config.json", "{}.tar.gz"),
+        ("/config.json", "/layer.tar"),
+        ("blobs/config", "blobs/sha256/{}.tar.gz"),
+    ],
+)
+def test_a_docker_archive_may_name_its_parts_freely(store, tmp_path, config, layer):
+    inside = tar_of(member("inside", b"x"))
+    layer = layer.format(sha256(inside)[7:])
+    settings = json.dumps({"rootfs": {"type": "layers", "diff_ids": [sha256(inside)]}}).encode()
+    manifest = json.dumps([{"Config": config, "Layers": [layer]}]).encode()
+    files = {"README": b"", config: settings, layer: gzip.compress(inside), "manifest.json": manifest}
+    for source in packagings(tmp_path, files):
+        assert files_of(store, imported(store, source)) == {"inside": b"x"}
+    for source in packagings(tmp_path, files | {"manifest.json": manifest[:-1]}):
+        with pytest.raises(InvalidInput, match=r"'manifest\.json' is not valid"):
+            imported(store, source)
+
+
+def test_a_layer_is_read_as_podman_reads_it_and_a_tar_as_gnu_tar_does(store, layout, tmp_path):
+    link = member("twin", kind=tarfile.LNKTYPE, link="file", mode=0o700, gid=7, mtime=9)
+    archive = tarfile.TarInfo.create_pax_global_header({"uid": "5"}) + tar_of(member("file", mtime=1), link)
+    (tmp_path / "plain.tar").write_bytes(archive)
+    (tmp_path / "out").mkdir()
+    folder = layout.finish(layout.image(archive))
+    with private_podman() as podman, chdir(tmp_path):
+        mounted = podman("image", "mount", podman("pull", "--quiet", f"oci:{folder.name}").strip()).strip()
+        assert imported(store, folder).id == imported(store, mounted, rootfs=True).id
+    subprocess.run(["tar", "-xpf", "plain.tar", "--numeric-owner", "-C", "out"], cwd=tmp_path, check=True)
+    assert len({imported(store, tmp_path / form, rootfs=True).id for form in ("plain.tar", "out")}) == 1
 
 
 def test_a_layer_writes_through_symlinks_inside_the_image(store, layout):

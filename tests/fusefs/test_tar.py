@@ -26,7 +26,7 @@ from tests.fusefs.archive_support import (
     tar_of,
 )
 from trajcache.client.folder_tar import folder_tar
-from trajcache.errors import InvalidInput, LimitExceeded
+from trajcache.errors import InvalidInput, LimitExceeded, Refused
 from trajfs import entropy, exporting
 from trajfs.importing import FIXED_TIME_NS, ImportLimits, unpack
 
@@ -319,3 +319,18 @@ def test_an_archive_that_expands_without_end_meets_a_limit(load):
             load(gzip.compress(data), limits=small)
     with pytest.raises(LimitExceeded, match="limit for an import"):
         load(tar_of(member("claims a petabyte", pax_headers={"size": str(1 << 50)})))
+
+
+def test_a_tar_that_is_rewritten_under_the_import_is_refused_even_with_its_old_time(store, tmp_path):
+    path = tmp_path / "moving.tar"
+    path.write_bytes(SMALL)
+    os.utime(path, (1, 1))
+    first = path.stat().st_ctime_ns
+
+    def rewrite(*_):
+        while path.stat().st_ctime_ns == first:
+            path.write_bytes(SMALL)
+            os.utime(path, (1, 1))
+
+    with pytest.raises(Refused, match="changed while it was read"):
+        imported(store, path, progress=rewrite)

@@ -1,4 +1,4 @@
-"""A state's files as a pax archive."""
+"""A state's files as a pax archive. `tar_format` says why `tarfile` does not write it."""
 
 import heapq
 import os
@@ -6,24 +6,12 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from trajcache.errors import NotFound
-from trajfs import blobs, trees
+from trajfs import blobs, tar_format, trees
 from trajfs.objects import CHUNK_BYTES, Blob, Entry
 from trajfs.state import State, read_links
 from trajfs.store import Reader
-from trajfs.tar_format import (
-    BLOCK,
-    EXPORT_COMMENT,
-    HARD_LINK,
-    HEADER,
-    PAX,
-    TYPE_FLAGS,
-    USTAR,
-    XATTR,
-    checksum,
-    padding,
-)
 
-END = bytes(2 * BLOCK)
+END = bytes(2 * tar_format.BLOCK)
 _PIECE_BYTES = 1 << 20
 _SHORT_NUMBERS = 8**7
 _LONG_NUMBERS = 8**11
@@ -58,9 +46,9 @@ def member(
 ) -> Iterator[bytes]:
     """One name in an archive. The empty path is the top folder."""
     name = (path or b".") + b"/" if stat.S_ISDIR(entry.mode) else path
-    yield _header(name, entry, size, [] if path else [(b"comment", EXPORT_COMMENT)], linked_to)
+    yield _header(name, entry, size, [] if path else [(b"comment", tar_format.EXPORT_COMMENT)], linked_to)
     yield from parts
-    yield bytes(padding(size))
+    yield bytes(tar_format.padding(size))
 
 
 def _archive(reader: Reader, state: State, sparse_from: int) -> Iterator[bytes]:
@@ -117,7 +105,7 @@ def _sparse_file(reader: Reader, path: bytes, entry: Entry, blob: Blob) -> Itera
     if not runs or runs[-1][1] != blob.size:
         runs.append([blob.size, blob.size])
     listed = b"%d\n" % len(runs) + b"".join(b"%d\n%d\n" % (start, end - start) for start, end in runs)
-    listed += bytes(padding(len(listed)))
+    listed += bytes(tar_format.padding(len(listed)))
     size = len(listed) + sum(end - start for start, end in runs)
     records = [
         (b"GNU.sparse.major", b"1"),
@@ -129,7 +117,7 @@ def _sparse_file(reader: Reader, path: bytes, entry: Entry, blob: Blob) -> Itera
     yield listed
     for offset, data in blobs.extents(reader, blob):
         yield data.ljust(min(CHUNK_BYTES, blob.size - offset), b"\0")
-    yield bytes(padding(size))
+    yield bytes(tar_format.padding(size))
 
 
 def _header(name: bytes, entry: Entry, size: int, records: Records, linked_to: bytes = b"") -> bytes:
@@ -143,7 +131,7 @@ def _header(name: bytes, entry: Entry, size: int, records: Records, linked_to: b
         sign = b"-" if seconds < 0 else b""
         records.append((b"mtime", b"%s%d.%09d" % (sign, *divmod(abs(entry.mtime_ns), 10**9))))
     for key, value in entry.xattrs:
-        records.append((XATTR + key.replace(b"%", b"%25").replace(b"=", b"%3D"), value))
+        records.append((tar_format.XATTR + key.replace(b"%", b"%25").replace(b"=", b"%3D"), value))
     header = _block(
         name,
         stat.S_IMODE(entry.mode),
@@ -151,15 +139,15 @@ def _header(name: bytes, entry: Entry, size: int, records: Records, linked_to: b
         _fitted(records, b"gid", entry.gid, _SHORT_NUMBERS),
         _fitted(records, b"size", size, _LONG_NUMBERS),
         seconds if 0 <= seconds < _LONG_NUMBERS else 0,
-        HARD_LINK if linked_to else TYPE_FLAGS[stat.S_IFMT(entry.mode)],
+        tar_format.HARD_LINK if linked_to else tar_format.TYPE_FLAGS[stat.S_IFMT(entry.mode)],
         link,
         entry.device,
     )
     if not records:
         return header
     extended = b"".join([_record(key, value) for key, value in records])
-    lead = _block(b"././@PaxHeader", 0o644, 0, 0, len(extended), 0, PAX, b"", 0)
-    return lead + extended + bytes(padding(len(extended))) + header
+    lead = _block(b"././@PaxHeader", 0o644, 0, 0, len(extended), 0, tar_format.PAX, b"", 0)
+    return lead + extended + bytes(tar_format.padding(len(extended))) + header
 
 
 def _fitted(records: Records, key: bytes, number: int, limit: int) -> int:
@@ -178,7 +166,7 @@ def _record(key: bytes, value: bytes) -> bytes:
 def _block(
     name: bytes, mode: int, uid: int, gid: int, size: int, seconds: int, flag: bytes, link: bytes, device: int
 ) -> bytes:
-    block = HEADER.pack(
+    block = tar_format.HEADER.pack(
         name,
         b"%07o" % mode,
         b"%07o" % uid,
@@ -188,9 +176,9 @@ def _block(
         b"",
         flag,
         link,
-        USTAR,
+        tar_format.USTAR,
         b"%07o" % os.major(device),
         b"%07o" % os.minor(device),
         b"",
     )
-    return b"%s%06o\0 %s" % (block[:148], checksum(block), block[156:])
+    return b"%s%06o\0 %s" % (block[:148], tar_format.checksum(block), block[156:])

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from trajfs.importing import image_files
 from trajfs.importing.folder import Identities, identities, read_folder
 from trajfs.importing.image import read_image
 from trajfs.importing.job import DEFAULT_LIMITS, ImportLimits, Job, Progress
+from trajfs.importing.stat_cache import signature
 from trajfs.importing.streams import Slice, buffered, decompressed, reporting_damage
 from trajfs.importing.unpack import Unpacker
 from trajfs.state import RootKind, State
@@ -64,7 +66,7 @@ def import_path(
                 return read_image(job("image"), image)
             unpacker = Unpacker(plain)
             unpacker.add(decompressed(buffered(Slice(fd, 0, status.st_size))))
-        if source.stat().st_mtime_ns != status.st_mtime_ns:
+        if signature(os.fstat(fd)) != signature(status):
             raise Refused("it changed while it was read; import it again when it is complete")
         return plain.finish(unpacker.finish())
 

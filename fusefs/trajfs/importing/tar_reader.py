@@ -1,4 +1,7 @@
-"""The members of a tar, in order: v7, ustar, GNU and pax, with GNU's four sparse formats."""
+"""The members of a tar, in order: v7, ustar, GNU and pax, with GNU's four sparse formats.
+
+`tar_format` says why `tarfile` does not read them.
+"""
 
 import io
 import os
@@ -12,7 +15,7 @@ from trajcache.errors import InvalidInput, LimitExceeded
 from trajfs import blobs
 from trajfs.importing.job import Job
 from trajfs.importing.xattrs import Xattrs, kept_xattrs
-from trajfs.objects import CHUNK_BYTES, Blob
+from trajfs.objects import CHUNK_BYTES, MAX_NAME_BYTES, MAX_TARGET_BYTES, MAX_XATTR_BYTES, Blob
 from trajfs.tar_format import (
     BLOCK,
     EXPORT_COMMENT,
@@ -41,8 +44,6 @@ _FILE_TYPES = {flag: kind for kind, flag in TYPE_FLAGS.items()} | {
 }
 _SPARSE_MAP = b"GNU.sparse.map"
 _TIME = re.compile(rb"(-?)(\d+)(?:\.(\d{0,9})\d*)?")
-_MAX_TARGET_BYTES = 4095
-_MAX_XATTR_BYTES = 65536
 _MAX_GLOBAL_RECORDS = 64
 
 Records = dict[bytes, bytes]
@@ -67,9 +68,15 @@ class Member(Struct, gc=False):
 
 
 class TarReader:
-    """`source` is uncompressed. `offset` is how far it has been read."""
+    """`source` is uncompressed. `offset` is how far it has been read.
 
-    def __init__(self, source: io.BufferedReader, job: Job, *, may_seek: bool = False) -> None:
+    A layer is read as container engines read it: it may lack its end marker, and global records do not count.
+    """
+
+    def __init__(
+        self, source: io.BufferedReader, job: Job, *, may_seek: bool = False, is_layer: bool = False
+    ) -> None:
+        self._is_layer = is_layer
         self._source = source
         self._job = job
         self._may_seek = may_seek
@@ -77,11 +84,11 @@ class TarReader:
         self._metadata_bytes = 0
         self.offset = 0
 
-    def members(self, *, end_is_optional: bool = False) -> Iterator[Member]:
+    def members(self) -> Iterator[Member]:
         """Whatever the caller leaves unread of a member is skipped."""
         records: Records = {}
         while (block := self._source.read(BLOCK)) != _END:
-            if not block and end_is_optional and not records:
+            if not block and self._is_layer and not records:
                 return
             try:
                 member = self._member(block, records)
@@ -93,9 +100,9 @@ class TarReader:
                 end = self.offset + member.stored
                 self._job.expect(member.stored)
                 yield member
-                if rest := end - self.offset + (0 if end_is_optional else padding(end)):
+                if rest := end - self.offset + (0 if self._is_layer else padding(end)):
                     self._skip(rest)
-                if end_is_optional:
+                if self._is_layer:
                     self.offset += len(self._source.read(padding(end)))
                 records, self._metadata_bytes = {}, 0
         # Reading on also checks the compression's own checksum.
@@ -175,7 +182,7 @@ class TarReader:
         )
         member.link = link.partition(b"\0")[0]
         member.is_hard_link = flag == HARD_LINK
-        if self._global:
+        if self._global and not self._is_layer:
             records = self._global | records
         if records:
             _apply(records, member)
@@ -194,7 +201,7 @@ class TarReader:
         elif _SPARSE_MAP in records:
             size = int(records.get(b"GNU.sparse.size", b""))
             _set_runs(member, list(map(int, records[_SPARSE_MAP].split(b","))), size)
-        if kind == stat.S_IFLNK and (not 0 < len(member.link) <= _MAX_TARGET_BYTES or b"\0" in member.link):
+        if kind == stat.S_IFLNK and (not 0 < len(member.link) <= MAX_TARGET_BYTES or b"\0" in member.link):
             raise ValueError(f"the symlink {show(member.name[:200])} has an impossible target")
         _ranged(member.uid | member.gid, 32)
         _ranged(member.size | member.stored, 63)
@@ -286,7 +293,7 @@ def _apply(records: Records, member: Member) -> None:
             member.starts_export = value == EXPORT_COMMENT
         elif key.startswith(XATTR):
             name = key[len(XATTR) :].replace(b"%3D", b"=").replace(b"%25", b"%")
-            if len(name) > 255 or b"\0" in name or len(value) > _MAX_XATTR_BYTES:
+            if len(name) > MAX_NAME_BYTES or b"\0" in name or len(value) > MAX_XATTR_BYTES:
                 raise ValueError(f"the xattr {show(name[:80])} is larger than Linux allows, or misnamed")
             xattrs.append((name, value))
     member.name = records.get(b"GNU.sparse.name", member.name)

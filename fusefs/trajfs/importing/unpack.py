@@ -3,18 +3,19 @@
 import io
 import stat
 
+from msgspec.structs import replace
+
 from trajcache.errors import InvalidInput
 from trajfs.editor import Editor
 from trajfs.importing.job import FIXED_TIME_NS, Job
 from trajfs.importing.tar_reader import Member, TarReader
-from trajfs.objects import MAX_DEPTH, Entry, Listing
+from trajfs.objects import MAX_DEPTH, MAX_SYMLINKS, Entry, Listing
 from trajfs.oci_format import OPAQUE, WHITEOUT
 from trajfs.state import Tree
 from trajfs.trees import join, show
 
 _HELD_ENTRIES = 100_000
 _HELD_BYTES = 32 << 20
-_MAX_SYMLINKS = 40
 _MAX_PATH_BYTES = 256 * MAX_DEPTH
 
 
@@ -32,10 +33,9 @@ class Unpacker:
         self._has_lower = False
 
     def add(self, source: io.BufferedReader) -> None:
-        reader = TarReader(source, self._job)
+        reader = TarReader(source, self._job, is_layer=self._layers)
         self._in_this_layer = set()
-        # Some image builders leave out the end marker. A layer's digest shows that it is whole.
-        for number, member in enumerate(reader.members(end_is_optional=self._layers)):
+        for number, member in enumerate(reader.members()):
             if number == 0 and not member.starts_export:
                 self._job.own(member.uid, member.gid)
             self._add(reader, member)
@@ -73,10 +73,24 @@ class Unpacker:
             self._folder = None
         if member.is_hard_link:
             editor.link(join(*self._locate(member.link, member)), path)
+            if self._layers:
+                self._restamp(path, member)
         elif old and old.listing and stat.S_ISDIR(member.mode):
             editor.update(path, self._entry(reader, member, path))
         else:
             editor.put(path, self._entry(reader, member, path))
+
+    def _restamp(self, path: bytes, link: Member) -> None:
+        """Container engines give the file its hard link's mode, owner and time. GNU tar does not."""
+        old = self._editor.get(path)
+        assert old is not None
+        mode = stat.S_IFMT(old.mode) | stat.S_IMODE(link.mode)
+        xattrs = tuple(sorted(dict(old.xattrs + link.xattrs).items()))
+        new = self._job.entry(
+            path, mode, link.uid, link.gid, link.mtime_ns, xattrs, old.blob, None, old.target, old.device
+        )
+        if replace(new, inode=old.inode, links=old.links) != old:
+            self._editor.update(path, new)
 
     def _entry(self, reader: TarReader, member: Member, path: bytes) -> Entry:
         mode = member.mode
@@ -125,7 +139,7 @@ class Unpacker:
                         break  # the editor refuses it
                     continue
                 link, followed = entry.target, followed + 1
-                if followed > _MAX_SYMLINKS:
+                if followed > MAX_SYMLINKS:
                     raise InvalidInput(f"{show(member.name)} passes through too many symlinks")
                 if link.startswith(b"/"):
                     if not self._layers:
