@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from trajcache.errors import InvalidInput
 from trajcache.names import StateId
 from trajcached.engine import Engine
 from trajcached.events import Events
@@ -54,6 +55,8 @@ class Imports:
             check_tag(order.tag)
         self._engine.admit()
         if isinstance(order.source, StateId):
+            if order.ignore_times:
+                raise InvalidInput("a stored state keeps its times; ignore them when importing its files")
             with self._graph.holding(order.source):
                 await self._engine.make_present(order.source)
                 return await in_thread(lambda stop: self._run(order, progress, stop))

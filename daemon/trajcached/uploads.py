@@ -8,14 +8,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trajcache.errors import InvalidInput, LimitExceeded
 from trajfs import blobs, trees
+from trajfs.objects import MAX_SYMLINKS
 from trajfs.state import WORKSPACE_FOLDERS, State
 from trajfs.store import Reader
 from trajfs.trees import show
 
-_MOST_SYMLINKS = 40
 _NO_FOLLOW = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
@@ -41,14 +42,18 @@ def uploads_from(reader: Reader, state: State, paths: Iterable[bytes]) -> Iterat
 
 def write_uploads(root: Path, state: State, uploads: Iterable[Upload]) -> tuple[bytes, ...]:
     """Gives the absolute paths that were written, with symlinks resolved."""
-    written, folders = [], []
+    written: list[bytes] = []
+    folders: dict[bytes, Upload] = {}
     for upload in uploads:
-        written.append(_write(root, state, upload))
-        if stat.S_ISDIR(upload.mode) and upload.mtime_ns is not None:
-            folders.append(upload)
-    # Filling a folder moved its time.
-    for upload in folders:
-        _write(root, state, upload)
+        is_folder = stat.S_ISDIR(upload.mode)
+        written.append(
+            _write(root, state, replace(upload, mode=upload.mode | 0o700) if is_folder else upload)
+        )
+        if is_folder:
+            folders[written[-1]] = upload
+    # Last, and from the inside out: an ordinary user cannot fill a read-only folder, and filling moves its time.
+    for path in sorted(folders, reverse=True):
+        _write(root, state, replace(folders[path], path=path))
     return tuple(written)
 
 
@@ -110,7 +115,7 @@ def _walk(
             _make(folders[-1], name, stat.S_IFDIR, b"")
             found = _open(descriptors, name, folders[-1])
         if stat.S_ISLNK(os.fstat(found).st_mode) and (ahead or follow):
-            if (followed := followed + 1) > _MOST_SYMLINKS:
+            if (followed := followed + 1) > MAX_SYMLINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
             target = os.readlink(b"", dir_fd=found)
             if target.startswith(b"/"):

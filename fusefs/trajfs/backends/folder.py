@@ -132,10 +132,21 @@ class FolderBox:
             for name in folders:
                 if not os.path.islink(path := os.path.join(parent, name)):
                     os.chmod(path, 0o700)
-        shutil.rmtree(self.folder.parent)
+        shutil.rmtree(self.folder)
 
     def _real(self, path: bytes) -> bytes:
         return bytes(self.folder) + b"/" + path
+
+
+class _PrivateBox(FolderBox):
+    """Inside a private folder, so that no other user can reach a setuid file even if a command opens the box."""
+
+    def __init__(self, parent: Path | None) -> None:
+        super().__init__(Path(tempfile.mkdtemp(prefix="trajcache-box-", dir=parent), "box"))
+        self.folder.mkdir()
+
+    def destroy(self) -> None:
+        FolderBox(self.folder.parent).destroy()
 
 
 class FolderBackend:
@@ -148,10 +159,7 @@ class FolderBackend:
         self._parent = parent
 
     def create(self) -> Box:
-        # Inside a private folder, so that no other user can reach a setuid file even if a command opens the box.
-        folder = Path(tempfile.mkdtemp(prefix="trajcache-box-", dir=self._parent), "box")
-        folder.mkdir()
-        return FolderBox(folder)
+        return _PrivateBox(self._parent)
 
     @cached_property
     def limits(self) -> frozenset[Limit]:
