@@ -48,7 +48,9 @@ class AutoPush:
     def add_name(self, lease: Lease) -> None:
         """The lease, if it is held, is released once the name has been pushed."""
         with self._wake:
-            self._names.setdefault(lease.name, []).append(lease)
+            held = self._names.setdefault(lease.name, [])
+            if lease.is_held:
+                held.append(lease)
             self._wake.notify()
 
     def stop(self) -> None:

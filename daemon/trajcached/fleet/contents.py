@@ -11,7 +11,7 @@ from functools import partial
 from trajcache.errors import Damaged, Forbidden, Unavailable
 from trajcached.fleet import packs
 from trajcached.fleet.bucket import Patience
-from trajcached.fleet.packs import PackName, kind_of
+from trajcached.fleet.packs import PackName
 from trajcached.fleet.shelf import Shelf
 from trajfs import reach
 from trajfs.objects import CHUNK_BYTES, Kind
@@ -76,12 +76,12 @@ class Contents:
             seen.add(key)
             return new
 
-        refs = reach.walk(lambda key: self._store.get(kind_of(key), key[1:]), roots, is_new)
+        refs = reach.walk(lambda key: self._store.get(Kind(key[:1]), key[1:]), roots, is_new)
         lacking = {ref.key for ref, _ in refs if ref.is_chunk}
         failed: dict[tuple[PackName, int], Damaged] = {}
         while lacking := {key for key in lacking if not self._store.has_all((key,))}:
             self._fetch_all(self._choose(lacking, failed), lacking, failed, progress)
-        whole.update(key for key in seen if kind_of(key) is Kind.TREE)
+        whole.update(key for key in seen if key.startswith(Kind.TREE.letter))
         self._whole = deletions, whole
 
     def frames(
@@ -207,7 +207,7 @@ def put_sound(batch: Batch, objects: list[tuple[bytes, bytes]]) -> bool:
     """Says whether each matched its key. One that does not is stored under its own digest, where it is garbage."""
     sound = True
     for key, data in objects:
-        kind = kind_of(key)
+        kind = Kind(key[:1])
         fits = kind is not Kind.CHUNK or 0 < len(data) <= CHUNK_BYTES
         sound = fits and batch.put(kind, data) == key[1:] and sound
     return sound

@@ -11,7 +11,7 @@ from trajcached.fleet.inspection import Inspection, Passed, Place
 from trajcached.fleet.packs import PackName
 from trajcached.fleet.shelf import Shelf
 from trajcached.graph import Graph
-from trajfs import reach
+from trajfs import reach, trees
 from trajfs.objects import Blob, Kind
 from trajfs.state import State
 from trajfs.store import Batch, Store, is_sound, shown_key
@@ -56,7 +56,9 @@ class Downloads:
             yield state
         if len(self._passed) > _MOST_PASSED_NODES:
             self._passed = {}
-        self._passed.update({place: (passed, state_id) for place, passed in inspection.passed.items()})
+        # Small nodes are the great majority, and are quick to inspect again.
+        large = (pair for pair in inspection.passed.items() if pair[1].listing.entries > trees.LEAF_NAMES)
+        self._passed.update({place: (passed, state_id) for place, passed in large})
 
     def complete(self, state: State, progress: Callable[[int, int], None]) -> None:
         """Fetch all the chunks that a stored state lacks. The caller holds it."""

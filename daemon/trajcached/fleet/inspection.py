@@ -15,15 +15,24 @@ from msgspec.msgpack import encode
 from trajcache.errors import Damaged, InvalidInput
 from trajfs import blobs, entropy, trees
 from trajfs.importing import ImportLimits
-from trajfs.objects import DIGEST_BYTES, HOLE, INDEX_FANOUT, MAX_DEPTH, Blob, Entry, Kind, Listing
+from trajfs.objects import (
+    DIGEST_BYTES,
+    HOLE,
+    INDEX_FANOUT,
+    MAX_DEPTH,
+    MAX_NAME_BYTES,
+    MAX_TARGET_BYTES,
+    MAX_XATTR_BYTES,
+    Blob,
+    Entry,
+    Kind,
+    Listing,
+)
 from trajfs.state import WORKSPACE_FOLDERS, LinkGroups, State, read_links
 from trajfs.store import Batch, Fork, Leaf, decode_node
 
 _EMPTY = Listing()
 _MOST_ENTRIES = ImportLimits().entries
-_MOST_NAME_BYTES = 255
-_MOST_TARGET_BYTES = 4095
-_MOST_XATTR_BYTES = 1 << 16
 _MOST_TRIE_LEVELS = 16
 _WORD, _LONG = 1 << 32, 1 << 63
 _DEVICES = (stat.S_IFCHR, stat.S_IFBLK)
@@ -48,9 +57,7 @@ def _require(sound: object, fault: str, name: bytes | None = None) -> None:
 
 
 def _is_name(name: bytes) -> bool:
-    return (
-        0 < len(name) <= _MOST_NAME_BYTES and name not in (b".", b"..") and 47 not in name and 0 not in name
-    )
+    return 0 < len(name) <= MAX_NAME_BYTES and name not in (b".", b"..") and 47 not in name and 0 not in name
 
 
 def _is_path(path: bytes) -> bool:
@@ -186,7 +193,7 @@ class Inspection:
             and 0 <= entry.device < 2 * _LONG
             and -_LONG <= entry.mtime_ns < _LONG
             and -_LONG <= entry.ctime_ns < _LONG
-            and len(entry.target) <= _MOST_TARGET_BYTES
+            and len(entry.target) <= MAX_TARGET_BYTES
             and 0 not in entry.target,
             "has a field out of range",
             name,
@@ -194,9 +201,9 @@ class Inspection:
         if entry.xattrs:
             # Overlayfs would take its own attributes as orders.
             sound = _ascends([key for key, _ in entry.xattrs]) and all(
-                0 < len(key) <= _MOST_NAME_BYTES
+                0 < len(key) <= MAX_NAME_BYTES
                 and 0 not in key
-                and len(value) <= _MOST_XATTR_BYTES
+                and len(value) <= MAX_XATTR_BYTES
                 and not key.startswith(b"trusted.overlay.")
                 for key, value in entry.xattrs
             )

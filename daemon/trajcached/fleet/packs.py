@@ -16,25 +16,19 @@ from msgspec import Struct
 from trajcache.errors import Damaged
 from trajcache.hashing import Domain, encode
 from trajcache.names import Name
-from trajfs.objects import DIGEST_BYTES, Kind
+from trajfs.objects import KEY_BYTES, Kind
 
 FRAME_BYTES = 256 << 10
 PACK_BYTES = 16 << 20
 LARGE_PACK_BYTES = 1 << 20
 LARGE_PACKS = "packs/large"
 
-_KEY_BYTES = 1 + DIGEST_BYTES
 _MOST_INDEX_BYTES = 128 << 20
 _MOST_PACK_BYTES = 2 << 30
 _MOST_FRAME_BYTES = {True: 128 << 20, False: 1 << 20}
 _LEVEL = 1
 _INDEX = Domain("pack index")
-_KINDS = {kind.letter: kind for kind in Kind}
 _decode_objects = msgspec.msgpack.Decoder(list[bytes]).decode
-
-
-def kind_of(key: bytes) -> Kind:
-    return _KINDS[key[:1]]
 
 
 class PackName(Name):
@@ -80,7 +74,7 @@ class PackIndex(Struct, frozen=True, array_like=True, dict=True):
 
     def keys(self, frame: int) -> list[bytes]:
         keys = self.frames[frame][1]
-        return [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]
+        return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
 
 
 decode_index = msgspec.msgpack.Decoder(PackIndex).decode
@@ -92,7 +86,7 @@ def grouped(objects: Iterable[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes
     size = 0
     for pair in objects:
         group.append(pair)
-        size += len(pair[1]) + _KEY_BYTES
+        size += len(pair[1]) + KEY_BYTES
         if size >= FRAME_BYTES:
             yield group
             group, size = [], 0
@@ -136,7 +130,7 @@ def read_index(name: PackName, head: bytes) -> PackIndex:
 
 def _is_plausible(size: int, keys: bytes, is_metadata: bool) -> bool:
     letters = b"itl" if is_metadata else Kind.CHUNK.letter
-    whole = not len(keys) % _KEY_BYTES and not keys[::_KEY_BYTES].strip(letters)
+    whole = not len(keys) % KEY_BYTES and not keys[::KEY_BYTES].strip(letters)
     return whole and 0 < size <= _MOST_FRAME_BYTES[is_metadata]
 
 

@@ -1,8 +1,7 @@
 """Sends what the remote lacks: chunks first, then the trees that point to them, then the manifest."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -12,9 +11,10 @@ from msgspec import Struct
 from trajcache.errors import Damaged
 from trajcache.names import StateId
 from trajcached.fleet import packs
-from trajcached.fleet.packs import Frame, PackName, kind_of
+from trajcached.fleet.packs import Frame, PackName
 from trajcached.fleet.shelf import Shelf
 from trajfs import reach
+from trajfs.objects import Kind
 from trajfs.reach import Ref
 from trajfs.state import State
 from trajfs.store import Store
@@ -151,55 +151,58 @@ class Upload:
         return closure.isdisjoint(self._unsound)
 
     def _send(self, shipment: Shipment) -> set[PackName]:
-        sent: set[PackName] = set()
-        small = [ref.key for ref in shipment.chunks] if shipment.chunk_bytes < packs.LARGE_PACK_BYTES else []
-        if len(small) < len(shipment.chunks):
-            pending: deque[Future[list[PackName]]] = deque()
-            with ThreadPoolExecutor(_PACKERS, "packer") as packers:
-                for run in _runs(shipment.chunks):
-                    if len(pending) == _PACKERS:
-                        sent.update(self._note(pending.popleft().result()))
-                    pending.append(packers.submit(self._send_chunks, run))
-                for future in pending:
-                    sent.update(self._note(future.result()))
-        if shipment.metadata or small:
-            needs = map(str, shipment.needs | sent if shipment.metadata else ())
-            last = self._put(needs, list(self._frames(shipment.metadata)), list(self._frames(small)))
-            sent.update(self._note([last]))
-        return sent
+        is_small = shipment.chunk_bytes < packs.LARGE_PACK_BYTES
+        small = [ref.key for ref in shipment.chunks] if is_small else []
+        heads: dict[PackName, bytes] = {}
+        packers = ThreadPoolExecutor(_PACKERS, "packer")
+        try:
+            runs = () if is_small else _runs(shipment.chunks)
+            sending = [packers.submit(self._send_chunks, run, heads) for run in runs]
+            metadata = list(self._frames(shipment.metadata))
+            for future in as_completed(sending):
+                self._count(future.result())
+            if metadata or small:
+                needs = map(str, shipment.needs.union(heads) if metadata else ())
+                self._count(self._put(needs, metadata, list(self._frames(small)), heads))
+        finally:
+            packers.shutdown(cancel_futures=True)
+            # Once for all packs, because each commit waits for the disk. After a crash, a survey finds them.
+            self._atlas.add(heads.items(), supersede=self._again or self._gathering)
+        self._sound.update(heads)
+        self._unsound.difference_update(heads)
+        return set(heads)
 
-    def _note(self, sent: list[PackName]) -> list[PackName]:
-        self._sound.update(sent)
-        self._unsound.difference_update(sent)
-        self._sent_bytes += sum(name.size for name in sent)
+    def _count(self, size: int) -> None:
+        self._sent_bytes += size
         self._progress(self._sent_bytes)
-        return sent
 
-    def _send_chunks(self, keys: list[bytes]) -> list[PackName]:
-        sent: list[PackName] = []
+    def _send_chunks(self, keys: list[bytes], heads: dict[PackName, bytes]) -> int:
         frames: list[Frame] = []
-        size = 0
+        size = sent = 0
         for frame in self._frames(keys):
             if size > 3 * packs.PACK_BYTES // 2:
-                sent.append(self._put((), [], frames))
+                sent += self._put((), [], frames, heads)
                 frames, size = [], 0
             frames.append(frame)
             size += len(frame.data)
-        return [*sent, self._put((), [], frames)]
+        return sent + self._put((), [], frames, heads)
 
     def _frames(self, keys: list[bytes]) -> Iterator[Frame]:
         for group in packs.grouped((key, self._read(key)) for key in keys):
             self._shelf.check_open()
             yield packs.make_frame(group)
 
-    def _put(self, needs: Iterable[str], metadata: list[Frame], chunks: list[Frame]) -> PackName:
+    def _put(
+        self, needs: Iterable[str], metadata: list[Frame], chunks: list[Frame], heads: dict[PackName, bytes]
+    ) -> int:
+        """Sends one pack, adds its index to `heads`, and gives its size."""
         name, data = packs.make_pack(needs, metadata, chunks)
         self._shelf.bucket.put(name.path, data, "transfer" if name.is_large else "read")
-        self._atlas.add([(name, data[: name.index_size])], supersede=self._again or self._gathering)
-        return name
+        heads[name] = data[: name.index_size]
+        return name.size
 
     def _read(self, key: bytes) -> bytes:
-        return self._store.get(kind_of(key), key[1:])
+        return self._store.get(Kind(key[:1]), key[1:])
 
 
 def _runs(chunks: list[Ref]) -> Iterator[list[bytes]]:

@@ -2,9 +2,13 @@
 
 import json
 import os
+from contextlib import suppress
 
 import pytest
 
+from tests.daemon.engine.support import ROLL, workspace
+from tests.daemon.engine.test_claims import TOOLS
+from tests.daemon.engine.test_claims import recipe as recipe_with
 from tests.daemon.fleet.machines import next_second, recipe_of
 from tests.support import eventually
 from trajcache.errors import InvalidInput, NotFound, Refused
@@ -289,6 +293,25 @@ def test_automatic_push_shares_results_but_nothing_after_a_secret(site, start_da
     assert "'/tmp/x'" in pusher.log.read_text()
     assert not {leaked.content, after.content} & {path.parent.name for path in site.new_files("states/*/*")}
     assert not site.new_files("leases/*/*")
+
+
+def test_a_divergence_that_an_audit_finds_is_pushed(site, start_daemon):
+    settings = {"env": {"TRAJCACHE_REMOTE": f"file://{site.folder}"}, "annotations": TOOLS}
+    pusher = start_daemon(config="auto_push = true", **settings).client()
+    reader = start_daemon(**settings).client()
+    reader.fleet.trust(pusher.fleet.key())
+    base = workspace(pusher, ROLL)
+    pusher.fleet.push(base)
+    lie = pusher.realize(recipe_with(base, "dice", ["rolled"]))
+    eventually(lambda: reader.lookup(lie.name), "the name is pushed")
+    assert [each.verdict for each in pusher.verify(lie.name)] == ["diverged"]
+
+    def is_withdrawn():
+        with suppress(NotFound):
+            reader.fleet.pull(lie.name)
+        return not reader.lookup(lie.name)
+
+    eventually(is_withdrawn, "the divergence is pushed")
 
 
 def test_a_daemon_without_a_remote_says_so_and_loads_no_object_store(shared_daemon):
