@@ -67,7 +67,8 @@ class Config(Struct, frozen=True):
     hidden_folders: tuple[Annotated[str, Meta(pattern="^/[^\0]*$")], ...] = ()
     reuse: Reuse = "confirmed"
     shadow_rate: Annotated[float, Meta(ge=0, le=1)] = 0.02
-    disk_budget_bytes: Positive | None = None
+    # A bare 50 that was meant as gigabytes would evict everything.
+    disk_budget_bytes: Annotated[int, Meta(ge=10**6, le=2**62)] | None = None
     retention_days: Annotated[float, Meta(ge=0, le=_CENTURY_DAYS)] = 7
     remote: str = ""
     auto_push: bool = False

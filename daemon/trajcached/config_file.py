@@ -77,6 +77,8 @@ class _File:
     def _located(self, text: str) -> Path:
         if not text.strip():
             raise InvalidInput("the path is empty; remove the line to get the default")
+        if text.startswith("$"):
+            raise InvalidInput("variables are not expanded; write the path in full, or start it with ~")
         return self._path.absolute().parent / os.path.expanduser(text)
 
     def _address(self, text: str) -> str:

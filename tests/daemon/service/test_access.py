@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from tests.daemon.service.rig import certificate, free_port, refusal
 from tests.daemons import Daemon
+from tests.pages import blocks
 from tests.support import CHECKOUT, require_programs, require_root
 from tests.unprivileged import USER
 from trajcache import Client
@@ -270,3 +271,17 @@ def test_a_secret_reaches_the_step_and_nothing_else(tcp):
         ["grep", "-lsF", "--", secret, *files.splitlines()], capture_output=True, text=True
     )
     assert found.stdout == ""
+
+
+def test_the_manual_sets_up_tcp():
+    require_programs("openssl")
+    address, (make_keys, connect) = f"127.0.0.1:{free_port()}", blocks("security.md", "sh")
+    [settings] = blocks("security.md", "toml")
+    daemon = Daemon(config=settings.replace("0.0.0.0:7470", address))
+
+    def run(script):
+        subprocess.run(["bash", "-euc", script], cwd=daemon.folder, env=daemon.env, check=True)
+
+    run(make_keys.removeprefix("cd /etc/trajcache\n"))
+    with daemon:
+        run(connect.replace("node1:7470", address))

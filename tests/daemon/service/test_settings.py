@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.daemon.service.rig import refusal
+from tests.pages import blocks
 from tests.support import CHECKOUT
 from trajcache.errors import InvalidInput
 from trajcache.text.quantities import parse_duration, parse_size
@@ -110,6 +111,8 @@ def test_values_as_people_write_them(load, tmp_path):
         ("shadow_rate = nan", ":1: shadow_rate: expected number"),
         ("store = 5", ":1: store: expected a path in quotes"),
         ('store = ""', ":1: store: the path is empty"),
+        ('store = "$HOME/store"', ":1: store: variables are not expanded"),
+        ("disk_budget_bytes = 50", ":1: disk_budget_bytes: expected integer >= 1000000"),
         (
             "\n\ndisk_budget_bytes = 50 GB",
             '(at line 3, column 24); write each setting once, as name = "text"',
@@ -151,6 +154,11 @@ def test_no_value_of_any_setting_gives_another_kind_of_error(load):
                     assert key in str(error)
                     refused += 1
     assert refused > 100
+
+
+def test_the_settings_that_the_manual_shows(load):
+    config = load(*blocks("operating.md", "toml"))
+    assert (config.retention_days, config.limits.memory_bytes) == (1.5, 8 << 30)
 
 
 def test_an_option_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
