@@ -13,7 +13,7 @@ from trajcache.errors import Damaged, InvalidInput, NotFound
 from trajcached.space.pace import Pace
 from trajcached.space.soundness import Soundness
 from trajcached.waiting import Stop
-from trajfs import blobs, reach, trees
+from trajfs import blobs, patches, reach, trees
 from trajfs.objects import Entry, Listing
 from trajfs.reach import Ref
 from trajfs.store import Store
@@ -178,3 +178,18 @@ def test_inspect_shows_every_kind_and_no_seed(rig):
     ]:
         with pytest.raises(error):
             space.inspect(kind, key)
+
+
+def test_a_repair_keeps_a_sound_patch_whose_base_is_damaged(start_rig):
+    rig = start_rig()
+    dropped = f"dropped-{os.urandom(16).hex()}"
+    base = rig.imported({name: name.encode() for name in (dropped, *"abcdefgh")})
+    child = rig.space.pin(rig.client.sh(base, f"rm {dropped}").state)
+    assert any(patches.base_of(*row) for row in rig.rows("objects").items())
+    stored = next(
+        data for key, data in rig.rows("objects").items() if key[:1] == b"t" and dropped.encode() in data
+    )
+    rig.corrupt(stored[stored.index(dropped.encode()) + 20 :][:40])
+    assert named(rig.space.fsck(repair=True), "state") == {base}
+    assert rig.client.read_file(child, "a") == b"a"
+    assert rig.space.fsck().is_clean
