@@ -43,7 +43,10 @@ class Start(BaseModel):
         default="exact", description="How to continue from a step that had processes running."
     )
     lifetime: float = Field(
-        default=86_400, gt=0, description="Seconds after which a forgotten branch is released."
+        default=86_400,
+        gt=0,
+        allow_inf_nan=False,
+        description="Seconds after which a forgotten branch is released.",
     )
     address: str | None = Field(default=None, description="The daemon's address.")
 
