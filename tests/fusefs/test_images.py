@@ -156,6 +156,14 @@ def test_a_layer_writes_through_symlinks_inside_the_image(store, layout):
     assert set(paths) == {"run", "run/pid", "top", "up", "var", "var/run"}
 
 
+@pytest.mark.parametrize(
+    ("cwd", "made"), [("/a/b", {"a", "a/b"}), ("/link/in", {"real", "real/in"}), ("/file/in", set())]
+)
+def test_a_missing_working_directory_is_made(store, layout, cwd, made):
+    image = layout.image(tar_of(symlink("link", "/real"), member("file")), WorkingDir=cwd)
+    assert set(files_of(store, imported(store, layout.finish(image)))) == {"link", "file", *made}
+
+
 def test_a_layer_may_be_empty_or_lack_its_end_marker(store, layout):
     unended = tar_of(member("a", b"abc"))[:515]
     state = imported(store, layout.finish(layout.image(b"", unended, bytes(1024))))

@@ -3,18 +3,21 @@
 import hashlib
 import posixpath
 import re
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from trajcache.errors import InvalidInput, LimitExceeded
+from trajcache.errors import InvalidInput, LimitExceeded, NotFound
+from trajfs import trees
+from trajfs.editor import Editor
 from trajfs.importing.image_files import ImageFiles, is_layout
-from trajfs.importing.job import Job
+from trajfs.importing.job import FIXED_TIME_NS, Job
 from trajfs.importing.streams import BUFFER_BYTES, Digested, buffered, decompressed, reporting_damage
 from trajfs.importing.unpack import Unpacker
 from trajfs.oci_format import ARCHITECTURE, Descriptor, ImageConfig, Manifest, RunSettings
-from trajfs.state import RunConfig, State
+from trajfs.state import RunConfig, State, Tree
 
 T = TypeVar("T")
 
@@ -53,7 +56,18 @@ def read_image(job: Job, files: ImageFiles) -> State:
             _add_layer(job, unpacker, files, layer, diff_id)
         except InvalidInput as error:
             raise InvalidInput(f"layer {number}: {error}") from error
-    return job.finish(unpacker.finish(), settings)
+    return job.finish(_with_folder(job, unpacker.finish(), settings.cwd), settings)
+
+
+def _with_folder(job: Job, tree: Tree, cwd: bytes) -> Tree:
+    """An image need not hold its working directory, because container engines make it."""
+    editor = Editor(job.batch, tree)
+    # Where a file is in the way, a step that starts there says so.
+    with suppress(NotFound, InvalidInput):
+        path, found = trees.resolve(job.batch, tree.root, cwd)
+        if found is None:
+            editor.make_parents(trees.join(path, b"file"), FIXED_TIME_NS)
+    return editor.finish()
 
 
 def _add_layer(job: Job, unpacker: Unpacker, files: ImageFiles, layer: _Part, diff_id: str) -> None:
