@@ -12,9 +12,11 @@ class Domain:
 
     def __init__(self, name: str, version: int = 1) -> None:
         self.context = f"trajcache {version} {name}"
+        # Copying it is quicker than hashing the context again.
+        self._fresh = blake3(derive_key_context=self.context).copy
 
     def of_bytes(self, data: bytes | bytearray | memoryview) -> bytes:
-        return blake3(data, derive_key_context=self.context).digest()
+        return self._fresh().update(data).digest()
 
     def of(self, *fields: object) -> bytes:
-        return blake3(encode(fields), derive_key_context=self.context).digest()
+        return self._fresh().update(encode(fields)).digest()
