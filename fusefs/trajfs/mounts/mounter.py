@@ -31,6 +31,7 @@ from trajfs.state import RunConfig, State, Tree
 from trajfs.store import Store
 
 _SOURCE = Domain("mount source")
+_NO_ID = 2**32 - 1
 
 
 class Mounter:
@@ -83,6 +84,8 @@ class Mounter:
         Only a user's mount keeps its writes through a crash. Whoever asked closes the mount. Under root, an
         ordinary `caller` owns the folders that are made for `at`, and stands in for root in a workspace.
         """
+        if caller and _NO_ID in caller:
+            raise InvalidInput(f"{_NO_ID} is not a user's or a group's id")
         if at:
             at = Path(os.path.realpath(at))
             folder = self._folder / "users" / uuid.uuid4().hex

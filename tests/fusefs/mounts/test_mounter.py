@@ -18,7 +18,7 @@ from tests.fusefs.mounts.rig import Rig, sh
 from tests.fusefs.mounts.test_model import ACLS
 from tests.support import CHECKOUT, eventually, require_programs, require_root
 from tests.unprivileged import USER, unprivileged, user_folder
-from trajcache.errors import Refused
+from trajcache.errors import InvalidInput, Refused
 from trajfs.mounts import janitor, kernel
 
 
@@ -43,6 +43,8 @@ def test_bad_mount_points_are_refused(rig):
     ]:
         with pytest.raises(Refused, match=why):
             rig.mount(state, at=at)
+    with pytest.raises(InvalidInput, match="group's id"):
+        rig.mount(state, at=folder / "other", caller=(1, 2**32 - 1))
     rig.restart()
     assert len(rig.mounter.abandoned()) == 1
 
