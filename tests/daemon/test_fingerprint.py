@@ -200,7 +200,9 @@ def test_changes_show_when_inotify_runs_out(fingerprints, host, lacking, monkeyp
     assert fingerprints.current("workspace") == before
     (host / "usr/bin/tool").write_text("longer")
     assert fingerprints.current("workspace") != before
-    assert "max_user_watches" in caplog.text
+    assert "max_user_watches" in caplog.text and not fingerprints.is_settled("workspace")
+    monkeypatch.undo()
+    assert fingerprints.current("workspace") == fresh(host) and fingerprints.is_settled("workspace")
 
 
 def test_without_watches_waiting_callers_share_a_scan_that_began_after_them(host, monkeypatch):
