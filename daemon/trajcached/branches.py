@@ -117,10 +117,9 @@ class Branches:
         return branch
 
     def members(self, cohort: Cohort) -> Iterator[Branch]:
-        changed = {branch.record.id: branch for _, branch in self.changed.scan(cohort.first.cohort)}
         for number in range(cohort.count):
-            member = cohort.member(number)
-            if not (member := changed.get(member.record.id, member)).forgotten:
+            member = self.changed.get(cohort.first.cohort + number.to_bytes(2)) or cohort.member(number)
+            if not member.forgotten:
                 yield member
 
     def all(self) -> Iterator[Branch]:

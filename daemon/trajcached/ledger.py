@@ -122,6 +122,8 @@ class Ledger:
         self._flush_lock = threading.Lock()
         self._pending: Writes = {}
         self._flushing: Writes = {}
+        # The serial of each table's last change, so that a scan of a quiet table need not sift the others' writes.
+        self._last_writes: dict[str, int] = {}
         self._journal = Journal(store.folder)
         self.meta: Table[Any] = self.table("meta", Any)
         self._serial: int = self.meta.get(_SERIAL[1]) or 0
@@ -157,9 +159,10 @@ class Ledger:
     def scan(self, name: str, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         start = max(start, prefix)
         pending = self._pending
+        recent = self._flushing | pending if self._last_writes.get(name, 0) > self._flushed_serial else {}
         unflushed = sorted(
             (key, data)
-            for (table, key), data in (self._flushing | pending.copy()).items()
+            for (table, key), data in recent.items()
             if table == name and key >= start and key.startswith(prefix)
         )
         rows = heapq.merge(unflushed, self._scan_stored(name, prefix, start), key=itemgetter(0))
@@ -186,6 +189,9 @@ class Ledger:
             change.writes[_SERIAL] = _encode(self._serial + 1)
             change.writes[_SEQUENCE] = _encode(change.sequence)
             self._journal.append(_encode((self._serial + 1, change.writes)))
+            for name, _ in change.writes:
+                self._last_writes[name] = self._serial + 1
+            # In one call, so that a reader sees all of the change or none.
             self._pending.update(change.writes)
             self._serial, self.sequence = self._serial + 1, change.sequence
             if observer := self.observer:

@@ -134,14 +134,19 @@ class Turns:
                     del self._queues[group]
             raise
 
+    def resize(self, capacity: int) -> None:
+        """Those that are running go on."""
+        self.capacity = capacity
+        while self._queues and self.running < capacity:
+            self.running += 1
+            group, queue = self._queues.popitem(last=False)
+            queue.popleft().set()
+            if queue:
+                self._queues[group] = queue
+
     def _pass_on(self) -> None:
-        if not self._queues:
-            self.running -= 1
-            return
-        group, queue = self._queues.popitem(last=False)
-        queue.popleft().set()
-        if queue:
-            self._queues[group] = queue
+        self.running -= 1
+        self.resize(self.capacity)
 
 
 class Flight:
