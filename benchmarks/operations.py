@@ -141,7 +141,8 @@ OPERATIONS = [
     _command("record decision {x}@next --actor model", fresh=Scene.branch),
     _command(f"record result {{s.long}} pass {_VERIFIER}"),
     _command("record reward {s.long} 1 --policy tests --version 1 --source {s.outcome}"),
-    Operation("record verify", FLAT, f"record verify {{s.long}} {_VERIFIER} -- true",
+    # It reads the steps that made the state, to learn which secrets to mask.
+    Operation("record verify", "steps", f"record verify {{s.long}} {_VERIFIER} -- true",
               lambda s, x: s.client.records.run_verifier(s.long, ["true"], **_NAMED),
               "RunVerifier", lambda s, x: {"target": s.long, "action": _action("true"), **_NAMED}),
     Operation("record list", "records", "record list {s.long}", lambda s, x: s.client.records.list(s.long),

@@ -162,6 +162,8 @@ def main(duration: str, clients: int, budget: str, driver: str) -> None:
         if late > early * 1.1 + slack:
             faults.append(f"{name} grew from {early:,.0f} to {late:,.0f}")
     click.echo(f"{stats.hits:,} hits, {stats.misses:,} misses, {collections:,} collections")
+    fullest = max(each["budgeted MB"] for each in samples) * 1e6 / stats.disk.budget_bytes
+    click.echo(f"the fullest sample was at {fullest:.0%} of the budget")
     click.echo("\n".join(faults) or "flat, and no error")
     sys.exit(bool(faults))
 

@@ -28,6 +28,7 @@ _TICK_SECONDS = 0.25
 _SAVE_SECONDS = 30
 _ROUTINE_SECONDS = 3600
 _RETRY_SECONDS = 5
+_MOST_OVERSHOOT = 1.05
 # After these events, something that was protected may no longer be.
 _LOOSENING = frozenset({"untagged", "unpinned"})
 
@@ -98,8 +99,8 @@ class Warden:
         if (
             event.kind in _LOOSENING
             or (event.kind == "released" and not self._node.config.retention_days)
-            # A step that was running when the refusal began has left a result.
-            or (event.kind == "executed" and self.refusal)
+            # A step that was let in before the refusal has left a result.
+            or (event.kind in ("executed", "put") and self._was_exhausted)
         ):
             self._has_changed = True
 
@@ -122,22 +123,20 @@ class Warden:
         done.unwrap()
 
     async def _slow_steps_if_over(self) -> None:
-        """Steps can fill the store faster than a collection empties it. Then they take their turns one at a time."""
-        turns = self._node.engine.turns
-
-        async def take_a_turn() -> None:
-            async with turns.taking(object()):
-                await trio.sleep_forever()
-
-        def is_over(_: object) -> bool:
-            usage = measure(self._node)
-            return usage.used > usage.budget or usage.filesystem_free < usage.headroom // 2
-
-        while not await in_thread(is_over):
-            await trio.sleep(_TICK_SECONDS)
-        async with trio.open_nursery() as nursery:
-            for _ in range(turns.capacity - 1):
-                nursery.start_soon(take_a_turn)
+        """Steps can fill the store faster than a collection empties it. Then they run one at a time, or wait."""
+        turns, usual = self._node.engine.turns, self._node.engine.turns.capacity
+        try:
+            while True:
+                usage = await in_thread(lambda _: measure(self._node))
+                if usage.used > usage.budget * _MOST_OVERSHOOT:
+                    turns.resize(0)
+                elif usage.used > usage.budget or usage.filesystem_free < usage.headroom // 2:
+                    turns.resize(1)
+                else:
+                    turns.resize(usual)
+                await trio.sleep(_TICK_SECONDS)
+        finally:
+            turns.resize(usual)
 
     def _is_due(self) -> bool:
         usage, now = self._look(), time.monotonic()
@@ -162,7 +161,7 @@ class Warden:
     def _look(self) -> Usage:
         node, usage = self._node, measure(self._node)
         node.mounter.limit_anchors(int(usage.limit * ANCHOR_SHARE))
-        # Until work is refused it adds to the cache, so a refusal rests only on a collection that came after the want.
+        # While there is room, work adds to the cache. So running out of it takes a new collection, at once.
         if not usage.is_exhausted:
             self._only_protected = False
         elif not self._was_exhausted:
