@@ -15,6 +15,7 @@ from typing import Any, Generic, Self, TypeVar
 import msgspec
 
 from trajcache.names import Name
+from trajcached.hurry import about_to_wait
 from trajcached.journal import Journal
 from trajfs.store import Store
 
@@ -22,6 +23,7 @@ V = TypeVar("V")
 Writes = dict[tuple[str, bytes], bytes | None]
 
 _SCAN_PAGE = 1000
+_QUICK_LOCK_SECONDS = 0.005
 _SERIAL, _SEQUENCE = ("meta", b"serial"), ("meta", b"sequence")
 _encode = msgspec.msgpack.Encoder(enc_hook=str).encode
 _encode_raw = msgspec.msgpack.Encoder(enc_hook=attrgetter("raw")).encode
@@ -86,7 +88,9 @@ class Change:
         self._afterwards: list[Callable[[], object]] = []
 
     def __enter__(self) -> Self:
-        self._ledger.lock.acquire()
+        if not self._ledger.lock.acquire(True, _QUICK_LOCK_SECONDS):
+            about_to_wait()
+            self._ledger.lock.acquire()
         self.sequence = self._ledger.sequence
         return self
 

@@ -24,6 +24,8 @@ from trajcached.rpc.failures import failure_of
 from trajcached.rpc.messages import CallGroup, reuse_of, step_result, taken_result
 
 _MOST_LOOKUPS = 20_000
+_MOST_QUICK_IDS = 2000
+_MOST_QUICK_STEPS = 32
 
 
 class _RecipeProgress(Progress):
@@ -152,6 +154,8 @@ class StepCalls(CallGroup):
     def branch(self, request: pb.BranchRequest, caller: Caller) -> pb.BranchResponse:
         self.refuse_if_stopping()
         node, target = self.node, self.node.targets.resolve(request.target)
+        if request.count > _MOST_QUICK_IDS and not request.prefix_only:
+            about_to_wait()
         how = (request.count or 1, reuse_of(request.reuse), request.lifetime_seconds)
         if target.point.live_since is None:
             cohort = node.rollouts.fork_plain(node.branches.plan(target.point, *how))
@@ -170,6 +174,8 @@ class StepCalls(CallGroup):
             case "name":
                 state, reason = self._lookup_name(request.name)
             case "recipe":
+                if len(request.recipe.steps) > _MOST_QUICK_STEPS:
+                    about_to_wait()
                 state, reason = self.node.recipes.lookup(self.plan_of(request.recipe))
             case "step":
                 return self._lookup_step(request.step, room)

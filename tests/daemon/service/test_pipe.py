@@ -48,3 +48,14 @@ def test_a_step_that_waits_holds_up_no_other_stream(shared_daemon):
         assert client.lookup(base)
         gate.open()
         assert waiting.result()[-1].exec.result.exit_code == 0
+
+
+def test_a_large_fork_and_a_long_recipe_are_answered_once(shared_daemon):
+    client = shared_daemon.client()
+    base = workspace(client)
+    recipe = pb.Recipe(base=base, steps=[{"action": pb.Action(argv=[b"true"])}] * 100)
+    fork = pb.PipeRequest(branch=pb.BranchRequest(target=base, count=3000))
+    forked, looked = converse(shared_daemon, [fork, pb.PipeRequest(lookup=pb.LookupRequest(recipe=recipe))])
+    assert len(set(forked.branch.branches)) == 3000
+    assert sum(event.kind == "branched" and event.details["state"] == base for event in client.events()) == 1
+    assert looked.lookup.reason.startswith("step 1:")
