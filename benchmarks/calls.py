@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from queue import SimpleQueue
 
 import grpc
 import msgspec
@@ -102,11 +103,17 @@ def rows() -> Iterator[Row]:
         yield row("Lookup of a step", lambda: client.lookup_step(base, _CHAIN[0]).result.state, 1)
         recipe = {"base": base, "steps": [{"argv": argv} for argv in _CHAIN[:7]]}
         client.realize(recipe)
-        yield row("Lookup of a recipe of 7 steps", lambda: client.lookup(recipe).target)
+        yield row("Lookup of a recipe of 7 steps", lambda: client.lookup(recipe).target, 1)
         yield row("Lookup of a name, raw unary gRPC", lambda: stub.Lookup(pb.LookupRequest(name=names[0])))
         yield row("Cached step on a branch", _cached_steps(client, base), 1.5)
         request = pb.ExecRequest(target=base, action=pb.Action(argv=[word.encode() for word in _CHAIN[0]]))
         yield row("Cached step on a state, raw gRPC", lambda: list(stub.Exec(request)))
+        requests = SimpleQueue[pb.PipeRequest | None]()
+        responses, piped = stub.Pipe(iter(requests.get, None)), pb.PipeRequest(exec=request)
+        yield row(
+            "The same, on an open stream", lambda: (requests.put(piped), next(responses).exec.result.state)
+        )
+        requests.put(None)
         batch, single = compare(lambda: client.lookup_many(names), runs=20)
         yield faster("Batched lookups, each of 1,000", batch / len(names), EMPTY_CALL, single, 50)
         many, one = compare(lambda: client.branch(base, 4096), lambda: client.branch(base))

@@ -12,25 +12,18 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import obstore
 
+from benchmarks.harness import timed
 from tests.daemon.fleet.servers import BUCKET, S3Server, s3_env
 from tests.daemons import Daemon
+from trajcache.client.services.fleet import Transfer
 
 _PIECE_BYTES = 1 << 20
 _CHANGES = 5
-
-
-def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.perf_counter()
-    result = work()
-    return time.perf_counter() - started, result
 
 
 def _send_tar(server: S3Server, rootfs: Path) -> None:
@@ -55,6 +48,10 @@ def _fetch_tar(server: S3Server, folder: str) -> None:
 def measure(rootfs: Path) -> dict[str, float]:
     """Seconds, unless the name says otherwise. The one-file times are medians."""
     found: dict[str, float] = {}
+
+    def count(name: str, transfer: Transfer) -> None:
+        found.update({f"{name}_requests": transfer.requests, f"{name}_bytes": transfer.bytes})
+
     with S3Server() as server:
         env = s3_env(server.port) | {"TRAJCACHE_REMOTE": f"s3://{BUCKET}/benchmark"}
         with Daemon(env=env) as first, Daemon(env=env) as second, tempfile.TemporaryDirectory() as folder:
@@ -62,21 +59,19 @@ def measure(rootfs: Path) -> dict[str, float]:
             state = sender.import_path(rootfs, rootfs=True)
             for name, work in (
                 ("tar_push", partial(_send_tar, server, rootfs)),
-                ("push", partial(sender.fleet.push, state)),
+                ("push", lambda: count("push", sender.fleet.push(state))),
                 ("tar_pull", partial(_fetch_tar, server, folder)),
-                ("pull", partial(receiver.fleet.pull, state)),
+                ("pull", lambda: count("pull", receiver.fleet.pull(state))),
             ):
                 # Nobody pays for the writes of the one before.
                 subprocess.run(["sync"], check=True)
-                found[name], transfer = _timed(work)
-                if transfer:
-                    found |= {f"{name}_requests": transfer.requests, f"{name}_bytes": transfer.bytes}
+                found[name] = timed(work)
             found["tar_bytes"] = obstore.head(server.store(), "image.tar.zst")["size"]
             pushes, pulls = [], []
             for number in range(_CHANGES):
                 changed = sender.write_file(state, "/usr/share/doc/change.txt", f"change {number}\n").state
-                pushes.append(_timed(partial(sender.fleet.push, changed))[0])
-                pulls.append(_timed(partial(receiver.fleet.pull, changed))[0])
+                pushes.append(timed(partial(sender.fleet.push, changed)))
+                pulls.append(timed(partial(receiver.fleet.pull, changed)))
     return found | {"one_file_push": statistics.median(pushes), "one_file_pull": statistics.median(pulls)}
 
 

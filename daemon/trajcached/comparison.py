@@ -5,6 +5,7 @@ import shlex
 from itertools import islice, zip_longest
 
 from trajcache.actions import Action
+from trajcache.errors import Damaged
 from trajcache.hashing import Domain
 from trajcache.history import Execution, Output
 from trajcache.tools import Invocation
@@ -66,7 +67,11 @@ def differences(
 def _first_differing_line(
     reader: Reader, invocation: Invocation, name: str, pair: tuple[Output, Output]
 ) -> list[str]:
-    old, new = (invocation.mask(read_output(reader, each, 0, PIECE_BYTES)).split(b"\n") for each in pair)
+    try:
+        old, new = (invocation.mask(read_output(reader, each, 0, PIECE_BYTES)).split(b"\n") for each in pair)
+    except Damaged:
+        # A divergence must be recorded even if it cannot be shown.
+        return [f"{name} differed"]
     for number, (was, now) in enumerate(zip_longest(old, new), 1):
         if was != now:
             was, now = ("absent" if line is None else show(line[:_MOST_CHARACTERS]) for line in (was, now))

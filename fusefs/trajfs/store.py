@@ -91,11 +91,11 @@ class Store:
         # While a sweep runs, the claims that it has yet to look at.
         self._unseen_claims: list[bytes] | None = None
 
-    def get(self, kind: Kind, digest: bytes) -> bytes:
+    def get(self, kind: Kind, digest: bytes, *, fetch: bool = True) -> bytes:
         """The object's bytes, checked against its digest. Raises Damaged if they are absent or wrong."""
         key = kind.letter + digest
         data = self.peek(key)
-        if data is None and self.fetch_missing:
+        if data is None and fetch and self.fetch_missing:
             self.fetch_missing(key)
             data = self.peek(key)
         if data is None:
@@ -237,6 +237,16 @@ class Store:
             self._claimants.add(batch)
             if self._unseen_claims is not None:
                 self._unseen_claims.append(joined)
+
+
+class Unfetching:
+    """Reads the file contents that a store has now. Trees are never left on a remote."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.node = store, store.node
+
+    def get(self, kind: Kind, digest: bytes) -> bytes:
+        return self._store.get(kind, digest, fetch=False)
 
 
 class Batch:

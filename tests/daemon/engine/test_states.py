@@ -229,3 +229,9 @@ def test_a_hidden_host_folder_is_empty_in_a_workspace(shared_daemon, start_daemo
     for daemon, is_shown in ((shared_daemon, True), (hiding, False)):
         client = daemon.client()
         assert client.exec(client.empty(), ["test", "-e", "/usr/include/stdio.h"]).ok == is_shown
+
+
+@pytest.mark.parametrize("tag", ["base.json", "deadbeef", "p-abcd", "two words", "-x"])
+def test_a_tag_that_would_be_taken_for_something_else_is_refused(client, tag):
+    with pytest.raises(InvalidInput, match="cannot be a tag"):
+        client.tag(tag, client.empty())

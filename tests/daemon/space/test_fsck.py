@@ -8,6 +8,7 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from tests.daemon.engine.support import ROLL, workspace
 from tests.daemon.space.support import filler
 from trajcache.errors import Damaged, InvalidInput, NotFound
 from trajcached.space.pace import Pace
@@ -193,3 +194,10 @@ def test_a_repair_keeps_a_sound_patch_whose_base_is_damaged(start_rig):
     assert named(rig.space.fsck(repair=True), "state") == {base}
     assert rig.client.read_file(child, "a") == b"a"
     assert rig.space.fsck().is_clean
+
+
+def test_a_divergence_is_recorded_although_the_earlier_output_is_damaged(start_rig):
+    rig = start_rig()
+    base, command = workspace(rig.client, ROLL), "./roll; ./roll; seq 1000"
+    rig.corrupt(rig.client.sh(base, command).stdout[:40])
+    assert "have differed (stdout differed)" in rig.client.sh(base, command).reason
