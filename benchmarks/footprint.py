@@ -3,12 +3,15 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.harness import Row, verdict
+from tests.adapters import outside
 from tests.daemons import Daemon
+from trajcache import Client
 from trajfs.store import Store
 
 
@@ -27,10 +30,21 @@ def memory_bytes(pid: int) -> int:
     return own + sum(memory_bytes(int(child)) for each in children for child in each)
 
 
+def _fill(client: Client) -> None:
+    base = client.import_path(inputs.many_files(1000, 1000))
+    for _ in range(2):
+        for branch in client.branch(base, 50_000):
+            assert branch.sh("echo 1 >d7/note", reuse="first").ok
+    with client.mount(base) as mount:
+        assert len(os.listdir(mount.path / "d500")) == 1000
+        time.sleep(1)
+
+
 def rows() -> Iterator[Row]:
     cases = (
         ("a Debian image", inputs.image(), True, "/src/note", 8),
         ("a Debian image, four folders deep", inputs.image(), True, "/src/django/db/models/note", 8),
+        ("Django's source", outside.django(), False, "django/db/note", 8),
         ("a folder of 100,000 files", inputs.many_files(1, 100_000), False, "d0/note", 32),
     )
     for label, folder, rootfs, path, target in cases:
@@ -50,14 +64,11 @@ def rows() -> Iterator[Row]:
                 )
 
     for driver in ("overlay", "fuse"):
-        with Daemon(driver) as daemon:
-            client = daemon.client()
-            base = client.import_path(inputs.many_files(1000, 1000))
-            for _ in range(2):
-                for branch in client.branch(base, 50_000):
-                    assert branch.sh("echo 1 >d7/note", reuse="first").ok
-            with client.mount(base) as mount:
-                assert len(os.listdir(mount.path / "d500")) == 1000
-                megabytes = memory_bytes(daemon.process.pid) / 1e6
-            label = f"Memory with 1,000,000 files and 100,000 branches of one step, {driver} driver"
+        with Daemon(driver) as daemon, ThreadPoolExecutor(1) as pool:
+            work, megabytes = pool.submit(_fill, daemon.client()), 0.0
+            while not wait([work], 0.2).done:
+                with suppress(OSError):  # a sandbox ended while it was being read
+                    megabytes = max(megabytes, memory_bytes(daemon.process.pid) / 1e6)
+            work.result()
+            label = f"Peak memory with 1,000,000 files and 100,000 branches of one step, {driver} driver"
             yield Row(label, f"{megabytes:.0f} MB", target=verdict("300 MB", megabytes <= 300))

@@ -82,10 +82,7 @@ class Engine:
 
     def serving(self, execution: Execution, parent: StateId, call: Call) -> None:
         """Call before a hit is taken, or its output read."""
-        stdout, stderr = execution.stdout, execution.stderr
-        if stdout.size + stderr.size > _MOST_QUICK_OUTPUT_BYTES:
-            about_to_wait()
-        if self.remote.is_set and (stdout.blob or stderr.blob):
+        if execution.stdout.size + execution.stderr.size > _MOST_QUICK_OUTPUT_BYTES:
             about_to_wait()
         self.on_hit(parent, call)
 

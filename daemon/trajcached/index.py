@@ -17,7 +17,7 @@ from trajcached.ledger import Change, Ledger, Table
 from trajcached.quarantine import Quarantine
 from trajcached.reuse import Bar, Evidence, Finding, Track, Verdict
 from trajfs.state import State
-from trajfs.store import Store, Unfetching
+from trajfs.store import Store
 
 
 class Lesson(Struct, frozen=True):
@@ -155,8 +155,7 @@ class Index:
             return ("the outcome differed from one that has since been evicted",)
         record = self._graph.states.get(earlier.state.raw)
         states = (record.state if record else None, state)
-        # This runs under the ledger's lock, which must not wait for a remote.
-        return comparison.differences(Unfetching(self._store), call.invocation, (earlier, execution), states)
+        return comparison.differences(self._store, call.invocation, (earlier, execution), states)
 
     def _announce_divergence(
         self, change: Change, call: Call, execution: Execution, report: tuple[str, ...]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, count, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Protocol, Self
 from weakref import WeakSet
@@ -23,6 +24,9 @@ from trajfs.objects import FORMAT_VERSION, KEY_BYTES, Entry, Kind, Listing, kind
 
 _MAP_BYTES = 4 << 40  # address space only; growing a map would end every open reader
 _SPILL_BYTES = 16 << 20
+_OVERHEAD_BYTES = 64  # so that a batch of tiny objects spills before their keys fill the memory
+# Each may dirty a page of its own, and LMDB never gives back the memory of its largest transaction.
+_OBJECTS_PER_WRITE = 8192
 _CACHED_NODES = 4096
 _KEYS_PER_PAGE = 2000
 
@@ -91,11 +95,11 @@ class Store:
         # While a sweep runs, the claims that it has yet to look at.
         self._unseen_claims: list[bytes] | None = None
 
-    def get(self, kind: Kind, digest: bytes, *, fetch: bool = True) -> bytes:
+    def get(self, kind: Kind, digest: bytes) -> bytes:
         """The object's bytes, checked against its digest. Raises Damaged if they are absent or wrong."""
         key = kind.letter + digest
         data = self.peek(key)
-        if data is None and fetch and self.fetch_missing:
+        if data is None and self.fetch_missing:
             self.fetch_missing(key)
             data = self.peek(key)
         if data is None:
@@ -206,7 +210,7 @@ class Store:
                     claimed.add(keys[at : at + KEY_BYTES])
 
         def delete_unclaimed(pages: Iterable[list[bytes]]) -> int:
-            count = 0
+            deleted = 0
             # They get a second turn, after the patches that needed them may have gone.
             bases: list[bytes] = []
             for keys in filter(None, chain(pages, [bases])):
@@ -215,8 +219,8 @@ class Store:
                     see_claims()
                     if doomed := [key for key in keys if key not in claimed]:
                         bases += (spared := self.delete(doomed, spare_bases=True))
-                        count += len(doomed) - len(spared)
-            return count
+                        deleted += len(doomed) - len(spared)
+            return deleted
 
         with self._claims_lock:
             unseen = self._unseen_claims = [keys for batch in self._claimants for keys in batch.claims]
@@ -239,21 +243,11 @@ class Store:
                 self._unseen_claims.append(joined)
 
 
-class Unfetching:
-    """Reads the file contents that a store has now. Trees are never left on a remote."""
-
-    def __init__(self, store: Store) -> None:
-        self._store, self.node = store, store.node
-
-    def get(self, kind: Kind, digest: bytes) -> bytes:
-        return self._store.get(kind, digest, fetch=False)
-
-
 class Batch:
     """Objects on their way into the store, for use by one thread at a time, inside `with`.
 
-    A large batch spills early, in the order of its puts, so a stored tree never lacks its children.
-    Spilled objects that no state comes to name are garbage, not damage.
+    A large batch spills early. Objects that no state comes to name are garbage, not damage, and a tree among
+    them may lack its children.
     The batch claims what it stores, and sweeps spare that until it closes: name the state before then.
     """
 
@@ -281,7 +275,7 @@ class Batch:
         if replaces:
             self._replaced[kind.letter + digest] = kind.letter + replaces
         self._pending[kind.letter + digest] = data
-        self._pending_bytes += len(data)
+        self._pending_bytes += len(data) + _OVERHEAD_BYTES
         if self._pending_bytes > _SPILL_BYTES:
             self._finish_spill()
             self._spilling = self._pending
@@ -318,10 +312,15 @@ class Batch:
 
     def _write(self, objects: dict[bytes, bytes], replaced: dict[bytes, bytes]) -> None:
         self.store._claim(self, objects)
-        with self.store.writing() as txn, txn.cursor(self.store.objects) as cursor:
-            for key, older in replaced.items():
-                self.store._patches.put(txn, key, objects[key], older)
-            cursor.putmulti(objects.items(), overwrite=False)
+        # Split by key, chunks come before trees, and each page of the table is written about once.
+        ordered = sorted(zip(objects, count()))
+        for at in range(0, len(ordered), _OBJECTS_PER_WRITE):
+            # In the order of their puts, a file's chunks lie together on disk.
+            keys = [key for key, _ in sorted(ordered[at : at + _OBJECTS_PER_WRITE], key=itemgetter(1))]
+            with self.store.writing() as txn, txn.cursor(self.store.objects) as cursor:
+                for key in replaced.keys() & keys:
+                    self.store._patches.put(txn, key, objects[key], replaced[key])
+                cursor.putmulti([(key, objects[key]) for key in keys], overwrite=False)
 
     def _finish_spill(self) -> None:
         """A spill that failed stays, so that nothing which needs its objects can be committed."""

@@ -63,3 +63,12 @@ def test_a_newer_format_is_refused_untouched(tmp_path):
     with pytest.raises(Refused, match="has format 2"):
         Store(tmp_path)
     assert os.listdir(tmp_path) == ["format"]
+
+
+def test_many_tiny_objects_are_written_in_bounded_transactions(store):
+    before = store.env.info()["last_txnid"]
+    with store.batch() as batch:
+        keys = [Kind.CHUNK.letter + batch.put(Kind.CHUNK, b"%d" % number) for number in range(20_000)]
+        batch.commit()
+    assert store.has_all(keys)
+    assert store.env.info()["last_txnid"] - before == 3
