@@ -123,7 +123,7 @@ def test_a_bad_step_names_the_file_the_step_and_the_field(load, step, message, s
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"steps": [],}', "line 1, column 14"),
+        ('{"steps": [] x}', "line 1, column 14"),
         ("[]", "a recipe is an object"),
         ('{"base": "x"}', "field 'steps': missing"),
         ('{"step": []}', "did you mean 'steps'?"),
@@ -135,8 +135,8 @@ def test_a_bad_step_names_the_file_the_step_and_the_field(load, step, message, s
         ('{"base": "tag", "times": "ignore", "steps": []}', "field 'times': applies only"),
         ('{"steps": [{"tool": "sh", "command": "ls"}]}', "field 'command': unknown; a command line is"),
         ('{"steps": [{"argv": ["a"], "timeout": "10m"}]}', "field 'timeout': expected a number of seconds"),
-        ('{"steps": [{"argv": ["a"]},]}', "remove the comma before it"),
-        ('{"steps": [], \n}', "remove the comma before it"),
+        ('{"steps": [{"argv": ["a"]},]}', "trailing comma"),
+        ('{"steps": [], \n}', "trailing comma"),
         ('{// why\n"steps": []}', "JSON has no comments"),
         (" \n", "is empty"),
         ('{"base": "tag", "rootfs": true, "steps": []}', "field 'rootfs': applies only"),

@@ -48,7 +48,7 @@ def not_json(source: str, error: Exception) -> InvalidInput:
         place = f"line {error.lineno}, column {error.colno}, at {repr(found) if found else 'the end'}"
         hint = ""
         if found.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
-            hint = "; remove the comma before it"
+            hint = "; remove the trailing comma before it"
         elif found.startswith(("//", "/*", "#")):
             hint = "; JSON has no comments"
         return InvalidInput(f"{source}: not JSON: {error.msg} ({place}){hint}")
