@@ -1,5 +1,6 @@
 """Starting the user's own daemon, and stopping one."""
 
+import ctypes
 import fcntl
 import os
 import select
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _TAKEN = 3
 _MOST_STARTS = 3
+_PIDFD_OPEN = 434  # conda's Python has no `os.pidfd_open`
 _POLL_SECONDS = 0.01
 # Recovery after a crash, or the drain of a daemon that is stopping, may come first.
 _PATIENCE_SECONDS = 300
@@ -96,8 +98,9 @@ def shut_down(connection: "Connection") -> bool:
         process = None
         with suppress(OSError):
             # The daemon's own idea of its pid is no use from another container; then the kernel's is 0.
-            process = os.pidfd_open(knock(address))
-            cleanup.callback(os.close, process)
+            opened = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_PIDFD_OPEN, knock(address), 0)))
+            if opened >= 0:
+                cleanup.callback(os.close, process := opened)
         try:
             pinned.unary("Shutdown", pb.ShutdownRequest(), pb.ShutdownResponse)
         except Unavailable:

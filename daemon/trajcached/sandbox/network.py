@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterator
 
 from trajcache.errors import Refused
+from trajcached.sandbox.inside import linux
 from trajcached.sandbox.inside.walls import UPLINK
 
 _OPTIONS = ("--configure", "--mtu=65520", "--disable-host-loopback", "--enable-seccomp")
@@ -26,7 +27,7 @@ def uplink(network_namespace: int, user_namespace: int | None) -> Iterator[None]
     else:
         passed.append(user_namespace)
         arguments.append(f"--userns-path=/proc/self/fd/{user_namespace}")
-    with open(ready, "rb", buffering=0) as readiness, open(os.memfd_create("log"), "rb") as log:
+    with open(ready, "rb", buffering=0) as readiness, open(linux.memory_file(), "rb") as log:
         try:
             relay = subprocess.Popen(
                 [*arguments, f"/proc/self/fd/{network_namespace}", UPLINK],

@@ -15,7 +15,7 @@ from trajcached.sandbox import network
 from trajcached.sandbox.cgroups import Group
 from trajcached.sandbox.envelope import ENVIRONMENT, ROOTLESS_ENVIRONMENT
 from trajcached.sandbox.factory import is_rootless
-from trajcached.sandbox.inside import wire
+from trajcached.sandbox.inside import linux, wire
 from trajcached.sandbox.steps import Command, Finish
 from trajcached.sandbox.supervision import Supervision
 
@@ -160,7 +160,7 @@ class Sandbox:
     def _kill_everything(self) -> None:
         """Process 1 is the last of its namespace to go, so its exit proves that the others are gone."""
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            linux.kill(self._pidfd)
         exited = select.poll()
         exited.register(self._pidfd, select.POLLIN)
         exited.poll()

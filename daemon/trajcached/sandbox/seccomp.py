@@ -9,6 +9,7 @@ import socket
 from collections.abc import Iterable
 
 from trajcache.errors import Refused
+from trajcached.sandbox.inside import linux
 
 _ALLOW = 0x7FFF0000
 _ERRNO = 0x00050000
@@ -105,7 +106,7 @@ def _compile(default: int, rules: Iterable[_Rule]) -> bytes:
                 continue  # this libseccomp has never heard of it, so it is not among the allowed calls either
             test = ctypes.byref(_Comparison(0, _MASKED_EQUAL, *match)) if match else None
             _check(library.seccomp_rule_add_array(context, action, number, int(bool(match)), test))
-        with open(os.memfd_create("filter"), "rb") as program:
+        with open(linux.memory_file(), "rb") as program:
             _check(library.seccomp_export_bpf(context, program.fileno()))
             program.seek(0)
             return program.read()

@@ -1,5 +1,6 @@
 """`client.records`: add what only the caller knows to a branch's history, and run verifiers."""
 
+import builtins
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
@@ -59,7 +60,7 @@ class Records:
         response = self._connection.unary("RecordService/RunVerifier", request, pb.RunVerifierResponse)
         return record_of(response.record)
 
-    def list(self, branch: Target) -> list[Record]:
+    def list(self, branch: Target) -> builtins.list[Record]:
         """The branch's own records, oldest first, with those that were superseded."""
         request = pb.ListRecordsRequest(branch=target_text(branch))
         responses = self._connection.stream("RecordService/ListRecords", request, pb.ListRecordsResponse)

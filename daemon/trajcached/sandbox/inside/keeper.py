@@ -27,7 +27,7 @@ def main(descriptor: int, cgroup_entrances: list[int], joined: bool, builder: wa
         wire.close_all(cgroup_entrances)
         builder.prepare()
         keeper = Keeper(channel, builder.rootless)
-        pidfd = os.pidfd_open(1)
+        pidfd = linux.open_process(1)
         wire.send(channel, None, [pidfd])
         os.close(pidfd)
         kind, mounts = wire.receive(channel)

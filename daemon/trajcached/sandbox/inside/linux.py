@@ -1,4 +1,4 @@
-"""The system calls that Python does not wrap."""
+"""The system calls that Python does not wrap, or not in builds for old systems, such as conda's."""
 
 import ctypes
 import errno
@@ -13,10 +13,12 @@ BIND = 0x1000
 
 # Calls added since Linux 5.1 have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _MOUNT_SETATTR = 428, 429, 435, 442
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _HERE, _NO_FOLLOW, _EMPTY_PATH, _RECURSIVE = -100, 0x100, 0x1000, 0x8000
 _PRIVATE = 1 << 18
 _INTO_CGROUP = 1 << 33
-_SIGCHLD = 17
+_SIGKILL, _SIGCHLD = 9, 17
+_CLOSE_ON_EXEC = 1
 _SET_DUMPABLE, _SET_NAME, _SET_SECCOMP, _DROP_BOUND = 4, 15, 22, 24
 
 _FAULTS = (
@@ -59,6 +61,21 @@ def clone(namespaces: int, cgroup: int | None = None) -> int:
     flags = namespaces if cgroup is None else namespaces | _INTO_CGROUP
     arguments = struct.pack("11Q", flags, 0, 0, 0, _SIGCHLD, 0, 0, 0, 0, 0, cgroup or 0)
     return _checked(_syscall(_CLONE3, arguments, _long(len(arguments))), "clone3")
+
+
+def open_process(pid: int) -> int:
+    return _checked(_syscall(_PIDFD_OPEN, _long(pid), _long(0)), "pidfd_open")
+
+
+def kill(process: int) -> None:
+    _checked(
+        _syscall(_PIDFD_SEND_SIGNAL, _long(process), _long(_SIGKILL), None, _long(0)), "pidfd_send_signal"
+    )
+
+
+def memory_file() -> int:
+    """Unlike a temporary file, it can be had when the disk is full."""
+    return _checked(_libc.memfd_create(b"trajcache", _CLOSE_ON_EXEC), "memfd_create")
 
 
 def unshare(namespaces: int) -> None:

@@ -37,7 +37,7 @@ def main(zygote_channel: int, own_channel: int, mounts: int, users: int | None =
     channel = socket.socket(fileno=own_channel)
     events = select.poll()
     events.register(own_channel, select.POLLIN)
-    events.register(os.pidfd_open(zygote), select.POLLIN)
+    events.register(linux.open_process(zygote), select.POLLIN)
     with contextlib.suppress(EOFError, ConnectionError):
         while [descriptor for descriptor, _ in events.poll()] == [own_channel]:
             folders, _ = wire.receive(channel)
