@@ -13,7 +13,7 @@ BIND = 0x1000
 
 # Calls added since Linux 5.1 have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _MOUNT_SETATTR = 428, 429, 435, 442
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _CLOSE_RANGE = 424, 434, 436
 _HERE, _NO_FOLLOW, _EMPTY_PATH, _RECURSIVE = -100, 0x100, 0x1000, 0x8000
 _PRIVATE = 1 << 18
 _INTO_CGROUP = 1 << 33
@@ -71,6 +71,13 @@ def kill(process: int) -> None:
     _checked(
         _syscall(_PIDFD_SEND_SIGNAL, _long(process), _long(_SIGKILL), None, _long(0)), "pidfd_send_signal"
     )
+
+
+def close_all_but(descriptor: int) -> None:
+    """The standard three stay too. Where Python lacks this call, `os.closerange` tries every number in turn."""
+    for first, last in ((3, descriptor - 1), (descriptor + 1, 2**31 - 1)):
+        if first <= last:
+            _checked(_syscall(_CLOSE_RANGE, _long(first), _long(last), _long(0)), "close_range")
 
 
 def memory_file() -> int:

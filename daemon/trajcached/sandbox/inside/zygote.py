@@ -15,8 +15,7 @@ STAGE = "/stage"
 
 
 def main(descriptor: int) -> None:
-    os.closerange(3, descriptor)
-    os.closerange(descriptor + 1, 2**31 - 1)
+    linux.close_all_but(descriptor)
     channel = socket.socket(fileno=descriptor)
     settings, _ = wire.receive(channel)
     _enter_stage(settings["etc_files"])
