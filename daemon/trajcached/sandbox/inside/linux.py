@@ -19,6 +19,8 @@ _PRIVATE = 1 << 18
 _INTO_CGROUP = 1 << 33
 _SIGKILL, _SIGCHLD = 9, 17
 _CLOSE_ON_EXEC = 1
+_NEW_SESSION = 0x80
+_OPAQUE_WORDS = 128  # more than either of posix_spawn's structures takes
 _SET_DUMPABLE, _SET_NAME, _SET_SECCOMP, _DROP_BOUND = 4, 15, 22, 24
 
 _FAULTS = (
@@ -61,6 +63,23 @@ def clone(namespaces: int, cgroup: int | None = None) -> int:
     flags = namespaces if cgroup is None else namespaces | _INTO_CGROUP
     arguments = struct.pack("11Q", flags, 0, 0, 0, _SIGCHLD, 0, 0, 0, 0, 0, cgroup or 0)
     return _checked(_syscall(_CLONE3, arguments, _long(len(arguments))), "clone3")
+
+
+def spawn(path: bytes, argv: list[bytes], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
+    """posix_spawn, in a session of its own. `descriptors` maps the child's numbers to ours. No word may hold a NUL."""
+    pid, actions, attributes = ctypes.c_int(), (_long * _OPAQUE_WORDS)(), (_long * _OPAQUE_WORDS)()
+    _libc.posix_spawn_file_actions_init(actions)
+    _libc.posix_spawnattr_init(attributes)
+    variables = [b"%s=%s" % pair for pair in env.items()]
+    vectors = [(ctypes.c_char_p * (len(words) + 1))(*words) for words in (argv, variables)]
+    failure = _libc.posix_spawnattr_setflags(attributes, _NEW_SESSION)
+    for theirs, ours in descriptors.items():
+        failure = failure or _libc.posix_spawn_file_actions_adddup2(actions, ours, theirs)
+    failure = failure or _libc.posix_spawn(ctypes.byref(pid), path, actions, attributes, *vectors)
+    _libc.posix_spawn_file_actions_destroy(actions)
+    if failure:
+        raise OSError(failure, os.strerror(failure), path)
+    return pid.value
 
 
 def open_process(pid: int) -> int:

@@ -57,16 +57,14 @@ def _search_and_start(argv: list[bytes], env: dict[bytes, bytes], streams: list[
         if not found:
             raise NotStarted(_NOT_FOUND, name, "command not found")
         path = found[-1]
-    actions = [
-        (os.POSIX_SPAWN_DUP2, stream, number) for stream, number in zip(streams, (1, 2, 0), strict=False)
-    ]
+    descriptors = dict(zip((1, 2, 0), streams, strict=False))
     try:
         try:
-            return os.posix_spawn(path, argv, env, file_actions=actions, setsid=True)
+            return linux.spawn(path, argv, env, descriptors)
         except OSError as error:
             if error.errno != errno.ENOEXEC or _is_binary(path):
                 raise
-        return os.posix_spawn(b"/bin/sh", [b"sh", path, *argv[1:]], env, file_actions=actions, setsid=True)
+        return linux.spawn(b"/bin/sh", [b"sh", path, *argv[1:]], env, descriptors)
     except OSError as error:
         linux.raise_if_fault(error)
         exit_code = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN
