@@ -182,13 +182,15 @@ def test_mounts_do_not_cross_on_a_host_that_shares_them(on_own_host, workspace, 
         subprocess.run(["mount", "--make-shared", "/opt"], check=True)
         for name in ("image/etc", "later"):
             Path("/opt", name).mkdir(parents=True)
-        mounts = Path("/proc/thread-self/mountinfo").read_text()
+        table = Path("/proc/thread-self/mountinfo")
+        mounts = set(table.read_text().splitlines())
         with (
             contextlib.closing(Sandboxes(tmp_path / "scratch")) as sandboxes,
             contextlib.closing(sandboxes.open(Path("/opt/image"), "image")),
             contextlib.closing(sandboxes.open(workspace, "workspace")) as sandbox,
         ):
-            assert Path("/proc/thread-self/mountinfo").read_text() == mounts
+            # Other tests' mounts go when their folders are removed.
+            assert set(table.read_text().splitlines()) <= mounts
             linux.mount("later", "/opt/later", "tmpfs")
             assert "Read-only file system" in run(sandbox, "touch /opt/later/file").err
 
