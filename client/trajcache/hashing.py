@@ -11,9 +11,8 @@ class Domain:
     """A kind of hashed thing. Equal bytes in two domains, or two versions, have unrelated digests."""
 
     def __init__(self, name: str, version: int = 1) -> None:
-        self.context = f"trajcache {version} {name}"
         # Copying it is quicker than hashing the context again.
-        self._fresh = blake3(derive_key_context=self.context).copy
+        self._fresh = blake3(derive_key_context=f"trajcache {version} {name}").copy
 
     def of_bytes(self, data: bytes | bytearray | memoryview) -> bytes:
         return self._fresh().update(data).digest()

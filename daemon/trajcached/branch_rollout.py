@@ -44,7 +44,10 @@ class PrivateFolder:
 
 
 class BranchRollout(Rollout):
-    """`unborn` is the cohort of a throwaway branch, which is stored only if it takes its step."""
+    """`unborn` is the cohort of a throwaway branch, which is stored only if it takes its step.
+
+    Judging needs only `has_private`. Whoever executes a step sets `private` first, because it may be large.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,6 @@ class BranchRollout(Rollout):
         self.branch = branch
         self.group = branch.cohort
         self.keeps_processes = not branch.throwaway
-        self.private = private_folder.read(branch)
 
     @property
     def has_private(self) -> bool:

@@ -13,7 +13,7 @@ from trajcached.events import Events
 from trajcached.executor import Executor
 from trajcached.fingerprint import Fingerprints
 from trajcached.graph import Graph, StateRecord
-from trajcached.hurry import about_to_wait
+from trajcached.hurry import WouldWait, about_to_wait, without_waiting
 from trajcached.index import Index
 from trajcached.ledger import Change, Ledger
 from trajcached.outputs import Transcript
@@ -98,12 +98,11 @@ class Engine:
     async def step(self, rollout: Rollout, call: Call, transcript: Transcript) -> Outcome:
         """If the caller is cancelled, the step is ended and dropped, and a waiting caller takes over."""
         await self.wind_down(rollout, only_if_quiet=True)
-        kind = self._graph.state(rollout.head).config.kind
-        if self._fingerprints.is_settled(kind):
-            fingerprint = self._fingerprints.current(kind)
-        else:
-            fingerprint = await in_thread(lambda _: self._fingerprints.current(kind))
-        key, ask_remote = call.key(rollout.head, fingerprint), self.remote.is_set
+        try:
+            key = without_waiting(lambda: self.key(rollout.head, call))
+        except WouldWait:
+            key = await in_thread(lambda _: self.key(rollout.head, call))
+        ask_remote = self.remote.is_set
         with self.flights.joining(key) as flight:
             while True:
                 with self._ledger.change() as change:

@@ -49,9 +49,6 @@ class Fingerprints:
             self._workspace = (programs, fingerprint)
         return fingerprint
 
-    def is_settled(self, kind: RootKind) -> bool:
-        return kind == "image" or self._programs.is_settled()
-
     def parts(self, kind: RootKind) -> dict[str, str]:
         return dict(self._parts) if kind == "image" else self._with_programs(self._programs.digest())
 

@@ -62,10 +62,6 @@ class HostPrograms:
                     raise
             return self._latest[1]
 
-    def is_settled(self) -> bool:
-        """Whether `digest` would answer without scanning."""
-        return self._is_quiet() and self._settled is not None
-
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -1,6 +1,6 @@
 """Trying work in a thread that must not wait, so that it is begun again elsewhere only if it has to."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -19,10 +19,10 @@ def about_to_wait() -> None:
         raise WouldWait
 
 
-def without_waiting(work: Iterable[T]) -> list[T]:
+def without_waiting(work: Callable[[], T]) -> T:
     """Raises WouldWait."""
     token = _in_a_hurry.set(True)
     try:
-        return list(work)
+        return work()
     finally:
         _in_a_hurry.reset(token)

@@ -1,6 +1,5 @@
 """The `trajcached` command: take the store, serve, and stop cleanly."""
 
-import ctypes
 import faulthandler
 import gc
 import logging
@@ -26,6 +25,7 @@ from trajcached.node import Node
 from trajcached.reserve import Reserve
 from trajcached.rpc.server import Servers
 from trajcached.supervisor import Supervisor, logs_to_journal, start_logging
+from trajfs.mounts.kernel import use_one_heap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,7 +33,6 @@ _log = logging.getLogger(__name__)
 _SYSTEM_STORE = Path("/var/lib/trajcache")
 _EXIT_STATUSES: dict[type, int] = {InvalidInput: 2, AlreadyRunning: 3}
 _CLOSING_SECONDS = 120
-_M_ARENA_MAX = -8
 
 
 async def run(config: Config, listener: Listener, supervisor: Supervisor, *, clean_up: bool) -> None:
@@ -154,8 +153,7 @@ def main(config: Path | None, system: bool, clean_up: bool, **options: Any) -> N
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A thread that is busy with an import would otherwise keep a lookup waiting 5 ms for each of its turns.
     sys.setswitchinterval(0.0005)
-    # malloc would give the threads eight heaps for each processor, and each would creep up to its own worst moment.
-    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    use_one_heap()
     # The watchdog's SIGABRT then logs where each thread was.
     faulthandler.enable()
     supervisor = Supervisor()

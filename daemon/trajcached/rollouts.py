@@ -21,7 +21,7 @@ from trajcached.graph import Graph
 from trajcached.ledger import Ledger
 from trajcached.outputs import Transcript
 from trajcached.replay import Replayer
-from trajcached.reuse import LIVE, PRIVATE, Verdict
+from trajcached.reuse import LIVE, Verdict
 from trajcached.rollout import Outcome
 from trajcached.targets import Target
 from trajcached.uploads import Upload
@@ -56,8 +56,6 @@ class Rollouts:
         """Whether this step would be a hit. Safe in any thread."""
         if target.point.live_since is not None:
             return LIVE
-        if target.branch and target.branch.has_private:
-            return PRIVATE
         if target.point.parent is None:
             return self._engine.judge(self._engine.rollout(target.state, "branch", b"unused"), call, key)
         return self._engine.judge(self._rollout(target.branch, target.point), call, key)
@@ -66,8 +64,7 @@ class Rollouts:
         """Take the step if that needs no waiting and no work. Safe in any thread."""
         key, branch = self._engine.key(target.state, call), target.branch
         with self._ledger.change() as change:
-            # Making a rollout reads its private files, which may be large.
-            if target.point.live_since is not None or (branch and branch.has_private):
+            if target.point.live_since is not None:
                 return None
             if branch and (
                 branch.record.id in self._locks.busy or self._branches.get_open(branch.record.id) != branch
@@ -117,6 +114,7 @@ class Rollouts:
             with self._ledger.lock:
                 branch = target.branch and self._branches.get_open(target.branch.record.id)
             rollout = self._rollout(branch, target.point)
+            rollout.private = self.private_folder.read(rollout.branch)
             branch_id = rollout.branch.record.id
             with rollout:
                 rollout.box = self.boxes.get(branch_id)

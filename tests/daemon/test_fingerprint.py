@@ -10,6 +10,7 @@ import pytest
 
 from trajcached import fingerprint, folder_scan, host_programs
 from trajcached.fingerprint import Fingerprints
+from trajcached.hurry import WouldWait, without_waiting
 
 KINDS = ("image", "workspace")
 
@@ -41,6 +42,14 @@ def host(tmp_path):
 def fingerprints(host):
     with contextlib.closing(Fingerprints("", [host / "opt/store"], host)) as made:
         yield made
+
+
+def is_settled(fingerprints):
+    try:
+        without_waiting(lambda: fingerprints.current("workspace"))
+    except WouldWait:
+        return False
+    return True
 
 
 def fresh(host, kind="workspace", label=""):
@@ -200,9 +209,9 @@ def test_changes_show_when_inotify_runs_out(fingerprints, host, lacking, monkeyp
     assert fingerprints.current("workspace") == before
     (host / "usr/bin/tool").write_text("longer")
     assert fingerprints.current("workspace") != before
-    assert "max_user_watches" in caplog.text and not fingerprints.is_settled("workspace")
+    assert "max_user_watches" in caplog.text and not is_settled(fingerprints)
     monkeypatch.undo()
-    assert fingerprints.current("workspace") == fresh(host) and fingerprints.is_settled("workspace")
+    assert fingerprints.current("workspace") == fresh(host) and is_settled(fingerprints)
 
 
 def test_without_watches_waiting_callers_share_a_scan_that_began_after_them(host, monkeypatch):

@@ -29,7 +29,7 @@ class PipeCalls:
             if len(request) > _MOST_QUICK_BYTES:
                 return None
             try:
-                [response] = without_waiting(self._responses(request, caller))
+                [response] = without_waiting(lambda: list(self._responses(request, caller)))
             except WouldWait:
                 return None
             return response.SerializeToString()

@@ -127,7 +127,8 @@ class Collector:
         if after.on_disk > after.budget or after.filesystem_free < after.headroom:
             with suppress(Refused):
                 compact(node, pace)
-        after = report.after = measure(node)
+            after = measure(node)
+        report.after = after
         report.only_protected = kept_nothing and self._is_over(after)
         report.is_stuck = report.only_protected or (
             room < allowed and self._is_over(after) and not after.is_exhausted

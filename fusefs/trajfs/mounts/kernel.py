@@ -24,7 +24,7 @@ _OPEN_TREE_CLONE, _MOVE_MOUNT_FROM_FD = 1, 4
 _PUNCH_HOLE_KEEPING_SIZE = 3
 _WAIT_THEN_WRITE = 3
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MAX_HANDLE_BYTES = 128
 _TMPFS_MAGIC = 0x01021994
 _CLOCK_REALTIME_COARSE = 5
@@ -129,6 +129,11 @@ def keep_freed_memory() -> None:
     """Have malloc reuse large buffers. By default it maps each afresh, and the page faults cost more than hashing."""
     _libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
     _libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+
+
+def use_one_heap() -> None:
+    """malloc would give the threads eight heaps for each processor, and each would creep up to its own worst moment."""
+    _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def die_with_parent() -> None:

@@ -14,12 +14,12 @@ def test_a_change_in_a_hurry_does_not_wait_for_a_long_holder_of_the_lock(tmp_pat
     def write():
         with ledger.change() as change:
             change.put(ledger.meta, b"key", 1)
-        yield ledger.meta[b"key"]
+        return [ledger.meta[b"key"]]
 
     with closing(Store(tmp_path)) as store, closing(Ledger(store)) as ledger, ThreadPoolExecutor(2) as pool:
         with ledger.lock:
-            patient = pool.submit(list, write())
+            patient = pool.submit(write)
             with pytest.raises(WouldWait):
-                pool.submit(without_waiting, write()).result(10)
+                pool.submit(without_waiting, write).result(10)
             assert b"key" not in ledger.meta
-        assert patient.result() == without_waiting(write()) == [1]
+        assert patient.result() == without_waiting(write) == [1]
