@@ -24,17 +24,17 @@ from trajcache.history import Execution, Output, Status, Step
 from trajcache.names import StateId
 from trajcache.records import Outcome, Reward
 from trajcache.tools import Toolbox
-from trajcached.branch_rollout import PrivateFolder
-from trajcached.branches import Branch, Branches, ForkPoint
-from trajcached.calls import Calls
-from trajcached.config import Config
-from trajcached.events import Events
-from trajcached.graph import Graph
-from trajcached.index import Index
-from trajcached.ledger import Ledger
-from trajcached.quarantine import Quarantine
+from trajcached.base.config import Config
+from trajcached.cache.calls import Calls
+from trajcached.cache.index import Index
+from trajcached.cache.quarantine import Quarantine
+from trajcached.execution.branch_rollout import PrivateFolder
 from trajcached.records.book import Place, RecordBook
 from trajcached.records.history import StoredHistory
+from trajcached.tables.branches import Branch, Branches, ForkPoint
+from trajcached.tables.events import Events
+from trajcached.tables.graph import Graph
+from trajcached.tables.ledger import Ledger
 from trajfs import blobs
 from trajfs.editor import Editor
 from trajfs.objects import Entry, new_directory

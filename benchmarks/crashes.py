@@ -26,7 +26,7 @@ from pathlib import Path
 
 import click
 
-from tests.daemon.service.machine import SmallDisk, descendants, fuse_servers, mounts_under, small_disk
+from tests.daemon.booted_machine import SmallDisk, descendants, fuse_servers, mounts_under, small_disk
 from tests.daemons import Daemon
 from tests.support import eventually
 from trajcache import Client

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import click
 
-from tests.daemon.service.machine import descendants, mounts_under
+from tests.daemon.booted_machine import descendants, mounts_under
 from tests.daemons import Daemon
 from trajcache import Client
 from trajcache.text.quantities import parse_duration

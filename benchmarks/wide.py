@@ -8,8 +8,8 @@ from benchmarks import inputs, steps
 from benchmarks.harness import Row, median, run, scratch, timed, within
 from tests.daemons import Daemon
 from trajcache import Client
-from trajcached.ledger import Ledger
-from trajcached.reuse import Evidence
+from trajcached.cache.reuse import Evidence
+from trajcached.tables.ledger import Ledger
 from trajfs.store import Store
 
 Times = dict[str, float]

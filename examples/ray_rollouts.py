@@ -16,7 +16,7 @@ from trajcache.adapters.ray import RayFleet
 
 PROJECT = Path(__file__).resolve().parent / "project"
 ROLLOUTS = 8
-# The first mends the solver, and the second does not.
+# The first fixes the solver, and the second does not.
 EDITS = ("s/list(board)/filter(str.isdigit, board)/", "s/list(board)/sorted(board)/")
 
 

@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from tests.support import eventually
+from tests.support import CHECKOUT, eventually
 from trajcache import Client
 
 BIN = Path(sys.executable).parent
@@ -22,6 +24,20 @@ _BULKY = [
     "/usr/lib/node_modules",
     "/usr/share/icons",
 ]
+
+
+_DAY_SECONDS = 86_400
+_running = set()
+# What every daemon of this process has skipped. It starts past a midnight that would fall within the run.
+_skipped_seconds = 3600 if time.time() % _DAY_SECONDS > _DAY_SECONDS - 3600 else 0
+
+
+def next_second():
+    """Move the clock of every daemon on by a second."""
+    global _skipped_seconds
+    _skipped_seconds += 1
+    for daemon in list(_running):
+        daemon.skip(0)
 
 
 class Daemon:
@@ -49,6 +65,7 @@ class Daemon:
         self.own_env = inherited | (env or {})
         self.env = inherited | {"TRAJCACHE_ADDRESS": self.address, "PATH": f"{BIN}:{os.environ['PATH']}"}
         self.process = None
+        self._skipped_alone = 0
         self._clients = []
 
     def __enter__(self):
@@ -62,10 +79,24 @@ class Daemon:
     def __exit__(self, *error):
         self.close()
 
+    def skip(self, seconds):
+        """Move this daemon's clock on. Its steps and their files keep the real time."""
+        self._skipped_alone += seconds
+        with open(os.open(self.folder / "clock", os.O_WRONLY | os.O_CREAT), "wb") as clock:
+            clock.write(struct.pack("q", int((_skipped_seconds + self._skipped_alone) * 10**9)))
+
     def start(self):
+        _running.add(self)
+        self.skip(0)
         (self.store / "address").unlink(missing_ok=True)
         with self.log.open("ab") as log:
-            command = [sys.executable, "-m", "trajcached", *self.options]
+            command = [
+                sys.executable,
+                "-P",
+                CHECKOUT / "tests/clocked_daemon.py",
+                self.folder / "clock",
+                *self.options,
+            ]
             self.process = subprocess.Popen(command, env=self.own_env, stdin=subprocess.DEVNULL, stderr=log)
         eventually(lambda: (self.store / "address").exists() or self.process.poll() is not None, "it serves")
         assert self.process.poll() is None, self.log.read_text()
@@ -96,6 +127,7 @@ class Daemon:
         if self.process and self.process.returncode == -signal.SIGKILL:
             self.start()  # only a daemon clears up a killed one's mounts
         self.stop()
+        _running.discard(self)
         log = self.log.read_text() if self.log.exists() else ""
         mounts = [
             line for line in Path("/proc/self/mounts").read_text().splitlines() if f" {self.folder}/" in line

@@ -15,6 +15,8 @@ BARRED = {
     "fusefs/trajfs": {"trajcached"},
 }
 NEEDS_ACTIONS = {"trajcache.actions", "trajcache.tools", "trajcache.history"}
+# Each row of the daemon imports only the rows above it, and the folders of one row do not import in a circle.
+DAEMON_ORDER = "base sandbox host tables cache execution operations records space fleet admin rpc"
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
@@ -33,6 +35,23 @@ def test_imports_point_one_way(package):
     assert [pair for pair in found if pair[1].partition(".")[0] in BARRED[package]] == []
     if package == "fusefs/trajfs":
         assert [pair for pair in found if pair[1] in NEEDS_ACTIONS] == []
+
+
+def test_each_folder_of_the_daemon_imports_only_earlier_ones():
+    order, root = DAEMON_ORDER.split(), CHECKOUT / "daemon/trajcached"
+    assert {path.parent.name for path in root.glob("*/__init__.py")} == {*order, "doctor"}
+    for at, folder in enumerate(order):
+        for path in (root / folder).rglob("*.py"):
+            names = {name.split(".")[1] for name in imports(path) if name.startswith("trajcached.")}
+            assert names <= set(order[: at + 1]), path
+            if folder != "rpc":
+                assert not [name for name in imports(path) if name.startswith(("grpc", "trajcache.v1"))], path
+
+
+def test_no_source_uses_the_private_layer_of_grpcio():
+    sources = [path for top in ("client", "daemon") for path in (CHECKOUT / top).rglob("*.py")]
+    private = re.compile(r"grpc\._|from grpc import _|\._rpc_event|\._channel\._")
+    assert [path for path in sources if path.parent.name != "v1" and private.search(path.read_text())] == []
 
 
 def test_the_client_loads_no_part_of_the_daemon():

@@ -4,7 +4,7 @@ A module that wraps any of the daemon's services needs only `client.connection`:
 
     connection.unary("AdminService/Stats", pb.StatsRequest(), pb.StatsResponse)
     for response in connection.stream("AdminService/Fsck", pb.FsckRequest(), pb.FsckResponse): ...
-    for response in connection.upload("FleetService/Attach", make_requests, pb.AttachResponse): ...
+    for response in connection.upload("FleetService/Attach", requests, pb.AttachResponse): ...
 
 A request that may have reached the daemon is never sent again.
 """
@@ -12,17 +12,17 @@ A request that may have reached the daemon is never sent again.
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from trajcache import errors
-from trajcache.call import Call, Ended
 from trajcache.endpoint import Endpoint, asked_settings
-from trajcache.idle_pipes import IdlePipes
 from trajcache.v1 import trajcache_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -46,10 +46,17 @@ _OPTIONS = (
 # gRPC's words for a call that never had a connection, so that nothing of it was sent.
 _NEVER_CONNECTED = "failed to connect to all addresses"
 _RECONNECT_SECONDS = 3
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+# grpcio raises ValueError for a call on a channel that has just been closed.
+_CALL_ERRORS = (grpc.RpcError, grpc.FutureCancelledError, ValueError)
 
 
 def error_of(failure: pb.Failure) -> errors.TrajCacheError:
     return _ERRORS.get(failure.code, errors.TrajCacheError)(failure.message)
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
 
 
 class CancelScope:
@@ -57,9 +64,9 @@ class CancelScope:
 
     def __init__(self) -> None:
         self._cancelled = False
-        self._call: Call | None = None
+        self._call: Cancellable | None = None
 
-    def watch(self, call: Call | None) -> None:
+    def watch(self, call: Cancellable | None) -> None:
         self._call = call
         if self._cancelled:
             raise errors.Unavailable("the call was cancelled")
@@ -71,6 +78,17 @@ class CancelScope:
 
 
 current_scope: ContextVar[CancelScope | None] = ContextVar("trajcache cancel scope", default=None)
+
+
+@contextmanager
+def _under_way(call: Any) -> Iterator[Any]:
+    """Cancels the call if the block is left early, or the current scope is cancelled."""
+    try:
+        if scope := current_scope.get():
+            scope.watch(call)
+        yield call
+    finally:
+        call.cancel()
 
 
 class Connection:
@@ -92,7 +110,7 @@ class Connection:
         self._address = ""
         self._channels: dict[str, grpc.Channel] = {}
         self._metadata: tuple[tuple[str, str], ...] | None = None
-        self._idle = IdlePipes()
+        self._methods: dict[tuple[str, str, str], Any] = {}
         self._process = 0
         self._closed = False
         self._compares_settings = True
@@ -121,87 +139,79 @@ class Connection:
         if self._process == os.getpid():
             for channel in self._channels.values():
                 channel.close()
-            self._idle.clear()
 
     def unary(self, method: str, request: Message, reply: type[M]) -> M:
-        (response,) = self.stream(method, request, reply)
-        return response
+        data, deadline = request.SerializeToString(), 0.0
+        while True:
+            try:
+                call = self._method("unary_unary", method)
+                if current_scope.get() is None:
+                    # The quickest way, but only a signal can end it.
+                    return reply.FromString(call(data, metadata=self._metadata))
+                with _under_way(call.future(data, metadata=self._metadata)) as future:
+                    return reply.FromString(future.result())
+            except _CALL_ERRORS as error:
+                deadline = self._prepare_retry(error, deadline)
 
     def stream(self, method: str, request: Message, reply: type[M]) -> Generator[M, None, None]:
         """The call starts with the first response that is asked for. Dropping the iterator cancels it."""
-        return self._responses(method, request.SerializeToString, reply)
-
-    def upload(
-        self, method: str, requests: Callable[[], Iterable[Message]], reply: type[M]
-    ) -> Generator[M, None, None]:
-        """If the requests raise, the call is cancelled. They are asked for anew only if none was sent."""
-        return self._responses(method, lambda: (each.SerializeToString() for each in requests()), reply)
-
-    def exchange(
-        self, request: pb.PipeRequest, on_piece: Callable[[pb.ExecResponse], object] | None = None
-    ) -> pb.PipeResponse:
-        """The last response to a request on an open stream. `on_piece` gets an exec's earlier ones."""
-        data = request.SerializeToString()
-        scope = current_scope.get()
-        deadline = 0.0
+        data, deadline = request.SerializeToString(), 0.0
         while True:
-            self._check_usable()
-            pipe = self._idle.take() or self._begin("Pipe")
             try:
-                if scope is not None:
-                    scope.watch(pipe)
-                response = pb.PipeResponse.FromString(pipe.ask(data))
-                while on_piece and response.HasField("exec") and not response.exec.HasField("result"):
-                    on_piece(response.exec)
-                    response = pb.PipeResponse.FromString(pipe.receive())
-                if scope is not None:
-                    # Raises after a late cancellation, which must not hit the pipe's next user.
-                    scope.watch(None)
-                break
-            except BaseException as error:
-                pipe.close()
-                if not isinstance(error, Ended):
-                    raise
+                with _under_way(self._method("unary_stream", method)(data, metadata=self._metadata)) as call:
+                    yield from map(reply.FromString, call)
+                return
+            except _CALL_ERRORS as error:
                 deadline = self._prepare_retry(error, deadline)
-        self._idle.put(pipe)
-        if response.HasField("failure"):
-            raise error_of(response.failure)
-        return response
 
-    def _begin(self, method: str) -> Call:
-        path = f"/trajcache.v1.{method if '/' in method else 'TrajCacheService/' + method}"
-        channel = self._channel()
-        try:
-            return Call(channel, path, self._metadata)
-        except ValueError:
-            self._check_usable()
-            raise
+    def upload(self, method: str, requests: Iterable[Message], reply: type[M]) -> Generator[M, None, None]:
+        """The requests are taken in another thread. If they raise, the call is cancelled and that is raised here."""
+        failures: list[BaseException] = []
+        started: SimpleQueue[Cancellable] = SimpleQueue()
 
-    def _responses(
-        self, method: str, requests: Callable[[], bytes | Iterable[bytes]], reply: type[M]
-    ) -> Generator[M, None, None]:
-        deadline = 0.0
-        while True:
-            call = self._begin(method)
+        def serialized() -> Iterator[bytes]:
             try:
-                if scope := current_scope.get():
-                    scope.watch(call)
-                yield from map(reply.FromString, call.converse(requests()))
-            except Ended as ended:
-                if ended.code == "OK":
-                    return
-                deadline = self._prepare_retry(ended, deadline)
-            finally:
-                call.close()
+                yield from (request.SerializeToString() for request in requests)
+            except BaseException as error:
+                failures.append(error)
+                started.get().cancel()
 
-    def _prepare_retry(self, ended: Ended, deadline: float) -> float:
+        from google.protobuf.empty_pb2 import Empty
+
+        # Requests may come from a pipe, which cannot be read twice, so take none without a connection.
+        self.unary(_HEALTH_CHECK, Empty(), Empty)
+        try:
+            call = self._method("stream_stream", method)(serialized(), metadata=self._metadata)
+            started.put(call)
+            with _under_way(call):
+                yield from map(reply.FromString, call)
+        except _CALL_ERRORS as error:
+            raise (failures[0] if failures else self._error_of(error)) from None
+
+    def _method(self, shape: str, method: str) -> Any:
+        channel = self._channel()
+        if known := self._methods.get(key := (self._address, shape, method)):
+            return known
+        service = "" if "/" in method else "TrajCacheService/"
+        path = method if method.startswith("/") else f"/trajcache.v1.{service}{method}"
+        return self._methods.setdefault(key, getattr(channel, shape)(path))
+
+    def _error_of(self, error: Exception) -> Exception:
+        self._check_usable()
+        if not isinstance(error, grpc.RpcError):
+            is_cancelled = isinstance(error, grpc.FutureCancelledError)
+            return errors.Unavailable("the call was cancelled") if is_cancelled else error
+        code, details = error.code().name, error.details()
+        if code == "UNAVAILABLE":
+            return errors.Unavailable(f"the daemon did not finish the call: {details or 'it is stopping'}")
+        return error_of(pb.Failure(code=code, message=details or code))
+
+    def _prepare_retry(self, error: Exception, deadline: float) -> float:
         """Raise our error for gRPC's, unless nothing was sent and the daemon is there again."""
         self._check_usable()
-        details = ended.details or "it is stopping"
-        if ended.code not in ("UNAVAILABLE", "OK"):
-            raise error_of(pb.Failure(code=ended.code, message=ended.details or ended.code)) from None
+        details = (isinstance(error, grpc.RpcError) and error.details()) or ""
         if not details.startswith(_NEVER_CONNECTED):
-            raise errors.Unavailable(f"the daemon did not finish the call: {details}") from None
+            raise self._error_of(error) from None
         if deadline and time.monotonic() > deadline:
             cause = details.rpartition("last error: ")[2]
             if "CERTIFICATE_VERIFY_FAILED" in cause:

@@ -18,12 +18,11 @@ from msgspec.structs import replace
 
 from trajcache.endpoint.locations import SYSTEM_SOCKET, socket_for
 from trajcache.errors import InvalidInput, TrajCacheError
-from trajcached.admin.monitor import Monitor
-from trajcached.claims import AlreadyRunning, Listener, claim_store
-from trajcached.config import Config
-from trajcached.node import Node
-from trajcached.reserve import Reserve
+from trajcached.assembly import assemble
+from trajcached.base.config import Config
+from trajcached.base.listener import AlreadyRunning, Listener, lock_store
 from trajcached.rpc.server import Servers
+from trajcached.space.reserve import Reserve
 from trajcached.supervisor import Supervisor, logs_to_journal, start_logging
 from trajfs.mounts.kernel import use_one_heap
 
@@ -41,25 +40,26 @@ async def run(config: Config, listener: Listener, supervisor: Supervisor, *, cle
         from trajcached.rpc.credentials import Credentials
 
         credentials = Credentials(config)
-    claim_store(config.store)
+    lock_store(config.store)
     reserve = Reserve(config.store)
     reserve.release_if_needed(to_start=True)
-    listener.claim()
-    config = replace(config, mounts=listener.claim_mounts(config.mounts))
+    listener.lock()
+    config = replace(config, mounts=listener.make_mounts_folder(config.mounts))
     address_file = config.store / "address"
     address_file.unlink(missing_ok=True)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, ExitStack() as cleanup:
         supervisor.tell(STATUS="opening the store")
-        node = Node(config, listener.socket.parent, cleanup)
+        parts, tasks = assemble(config, listener.socket.parent, reserve, cleanup)
+        parts.user_mounts.recover()
         reserve.refill()
         if clean_up:
             return
-        monitor = Monitor(node)
+        monitor = parts.monitor
         if config.metrics:
             from trajcached.admin.metrics import serve_metrics
 
             serve_metrics(monitor, config.metrics)
-        servers = Servers(node, monitor, listener, credentials)
+        servers = Servers(parts, listener, credentials)
         # Callers that come before the servers start wait in the socket's queue.
         address_file.with_suffix(".new").write_text(listener.address + "\n", errors="surrogateescape")
         address_file.with_suffix(".new").rename(address_file)
@@ -67,27 +67,25 @@ async def run(config: Config, listener: Listener, supervisor: Supervisor, *, cle
         async with trio.open_nursery() as nursery:
             await nursery.start(servers.bridge.run)
             servers.start()
-            for task in (*node.background, monitor.keep_counts, reserve.keep_filled):
+            for task in tasks:
                 nursery.start_soon(task)
-            nursery.start_soon(_heed, signals, node.stopping, patience)
+            nursery.start_soon(_heed, signals, parts.stopping, patience)
             places = " and ".join((listener.address, *listener.tcp))
-            _log.info("serving %s on %s with the %s driver", config.store, places, node.mounter.driver)
+            _log.info("serving %s on %s with the %s driver", config.store, places, monitor.driver)
             supervisor.tell(READY=1, STATUS=monitor.summary())
             nursery.start_soon(supervisor.keep_watch, monitor.summary)
             gc.freeze()
 
-            await node.stopping.wait()
+            await parts.stopping.wait()
             supervisor.tell(
                 STOPPING=1, EXTEND_TIMEOUT_USEC=int(config.drain_seconds + _CLOSING_SECONDS) * 10**6
             )
-            _log.info(
-                "stopping, with %d steps to finish", node.engine.turns.running + node.engine.turns.queued
-            )
+            _log.info("stopping, with %d steps to finish", monitor.unfinished_steps)
             address_file.unlink(missing_ok=True)
             patience.deadline = trio.current_time() + config.drain_seconds
             await servers.drain(patience)
             nursery.cancel_scope.cancel()
-        await node.rollouts.close()
+        await parts.rollouts.close()
     _log.info("stopped")
 
 
@@ -103,7 +101,7 @@ def settings_of(file: Path | None, options: dict[str, Any], *, system: bool) -> 
     """`options` already has the variables, where the command line was silent."""
     settings: dict[str, Any] = {"store": _SYSTEM_STORE} if system else {}
     if file:
-        from trajcached.config_file import read_settings
+        from trajcached.base.config_file import read_settings
 
         settings |= read_settings(Path(os.path.expanduser(file)))
     config = Config(**settings | {name: value for name, value in options.items() if value})

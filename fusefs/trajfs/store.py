@@ -63,7 +63,19 @@ class Reader(Protocol):
 
 
 class Store:
-    def __init__(self, folder: Path, *, readonly: bool = False) -> None:
+    """`fetch_missing` is given the key of an absent object, and tries to bring it into the store.
+
+    `is_remote` says whether a remote is known to have an object, so that its absence here is no damage.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        readonly: bool = False,
+        fetch_missing: Callable[[bytes], None] | None = None,
+        is_remote: Callable[[bytes], bool] = lambda key: False,
+    ) -> None:
         self.folder = folder
         if not readonly:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -80,20 +92,17 @@ class Store:
         self.objects = self.env.open_db(b"objects", create=not readonly)
         if not readonly:
             self._patches = patches.Patches(self.env, self.objects)
-        # Given the key of an absent object, tries to bring it into the store.
-        self.fetch_missing: Callable[[bytes], None] | None = None
-        # Whether a remote is known to have the object with this key, so that its absence here is no damage.
-        self.is_remote: Callable[[bytes], bool] = lambda key: False
+        self.fetch_missing, self.is_remote = fetch_missing, is_remote
         # Goes up before and after objects are deleted.
         self.deletions = 0
         self.node: Callable[[bytes], Leaf | Fork] = lru_cache(_CACHED_NODES)(self._read_node)
         # Large batches are written here while their callers go on reading and hashing.
         self._spills = ThreadPoolExecutor(1, "spills")
         self._tables: dict[bytes, Any] = {}
-        self._claims_lock = threading.Lock()
-        self._claimants: WeakSet[Batch] = WeakSet()
-        # While a sweep runs, the claims that it has yet to look at.
-        self._unseen_claims: list[bytes] | None = None
+        self._reservations_lock = threading.Lock()
+        self._reserving: WeakSet[Batch] = WeakSet()
+        # While a sweep runs, the reservations that it has yet to look at.
+        self._unseen_reservations: list[bytes] | None = None
 
     def get(self, kind: Kind, digest: bytes) -> bytes:
         """The object's bytes, checked against its digest. Raises Damaged if they are absent or wrong."""
@@ -198,49 +207,51 @@ class Store:
     def sweeping(self) -> Iterator[Callable[[Iterable[list[bytes]]], int]]:
         """Gives a function that deletes pages of objects and counts them. One sweep runs at a time.
 
-        It spares whatever a batch has claimed, if that batch was open at any moment since the sweep began.
+        It spares whatever a batch has reserved, if that batch was open at any moment since the sweep began.
         So all that the caller must spare is what was named when the sweep began.
         """
-        claimed = KeySet()
+        reserved = KeySet()
 
-        def see_claims() -> None:
+        def see_reservations() -> None:
             while unseen:
                 keys = unseen.pop()
                 for at in range(0, len(keys), KEY_BYTES):
-                    claimed.add(keys[at : at + KEY_BYTES])
+                    reserved.add(keys[at : at + KEY_BYTES])
 
-        def delete_unclaimed(pages: Iterable[list[bytes]]) -> int:
+        def delete_unreserved(pages: Iterable[list[bytes]]) -> int:
             deleted = 0
             # They get a second turn, after the patches that needed them may have gone.
             bases: list[bytes] = []
             for keys in filter(None, chain(pages, [bases])):
-                see_claims()
-                with self._claims_lock:
-                    see_claims()
-                    if doomed := [key for key in keys if key not in claimed]:
+                see_reservations()
+                with self._reservations_lock:
+                    see_reservations()
+                    if doomed := [key for key in keys if key not in reserved]:
                         bases += (spared := self.delete(doomed, spare_bases=True))
                         deleted += len(doomed) - len(spared)
             return deleted
 
-        with self._claims_lock:
-            unseen = self._unseen_claims = [keys for batch in self._claimants for keys in batch.claims]
+        with self._reservations_lock:
+            unseen = self._unseen_reservations = [
+                keys for batch in self._reserving for keys in batch.reservations
+            ]
         try:
-            yield delete_unclaimed
+            yield delete_unreserved
         finally:
-            with self._claims_lock:
-                self._unseen_claims = None
+            with self._reservations_lock:
+                self._unseen_reservations = None
 
     def close(self) -> None:
         self._spills.shutdown()
         self.env.close()
 
-    def _claim(self, batch: "Batch", keys: Collection[bytes]) -> None:
+    def _reserve(self, batch: "Batch", keys: Collection[bytes]) -> None:
         joined = b"".join(keys)
-        with self._claims_lock:
-            batch.claims.append(joined)
-            self._claimants.add(batch)
-            if self._unseen_claims is not None:
-                self._unseen_claims.append(joined)
+        with self._reservations_lock:
+            batch.reservations.append(joined)
+            self._reserving.add(batch)
+            if self._unseen_reservations is not None:
+                self._unseen_reservations.append(joined)
 
 
 class Batch:
@@ -248,7 +259,7 @@ class Batch:
 
     A large batch spills early. Objects that no state comes to name are garbage, not damage, and a tree among
     them may lack its children.
-    The batch claims what it stores, and sweeps spare that until it closes: name the state before then.
+    The batch reserves what it stores, and sweeps spare that until it closes: name the state before then.
     """
 
     def __init__(self, store: Store) -> None:
@@ -258,7 +269,7 @@ class Batch:
         self._replaced: dict[bytes, bytes] = {}
         self._spilling: dict[bytes, bytes] = {}
         self._spill: Future[None] | None = None
-        self.claims: list[bytes] = []
+        self.reservations: list[bytes] = []
 
     def __enter__(self) -> Self:
         return self
@@ -267,7 +278,7 @@ class Batch:
         self.discard()
         if self._spill:
             wait([self._spill])
-        self.claims = []
+        self.reservations = []
 
     def put(self, kind: Kind, data: bytes, replaces: bytes = b"") -> bytes:
         """`replaces` is the digest of the tree object that this is a new version of."""
@@ -284,8 +295,8 @@ class Batch:
         return digest
 
     def keep(self, keys: Collection[bytes]) -> bool:
-        """Claim objects in place of putting them again. Says whether all of them are stored."""
-        self.store._claim(self, keys)
+        """Reserve objects in place of putting them again. Says whether all of them are stored."""
+        self.store._reserve(self, keys)
         return self.store.has_all(keys)
 
     def get(self, kind: Kind, digest: bytes) -> bytes:
@@ -311,7 +322,7 @@ class Batch:
         return self._pending.get(key) or self._spilling.get(key)
 
     def _write(self, objects: dict[bytes, bytes], replaced: dict[bytes, bytes]) -> None:
-        self.store._claim(self, objects)
+        self.store._reserve(self, objects)
         # Split by key, chunks come before trees, and each page of the table is written about once.
         ordered = sorted(zip(objects, count()))
         for at in range(0, len(ordered), _OBJECTS_PER_WRITE):

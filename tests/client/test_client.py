@@ -12,7 +12,6 @@ import pytest
 from tests.client.client_support import long_sleep, running
 from tests.support import eventually
 from trajcache import Client, InvalidInput, NotFound, Refused, StateId, StepFailed
-from trajcache.call import Call
 from trajcache.client import files as client_files
 
 
@@ -95,13 +94,10 @@ def test_branches_are_lazy_and_fork_from_any_step(shared, base):
     assert {fork.id, branch.id} & {info.id for info in shared.branches()} == {fork.id}
 
 
-def test_threads_get_their_own_answers_on_a_few_streams(shared, base, monkeypatch):
+def test_threads_get_their_own_answers(shared, base):
     states = [shared.write_file(base, "n", str(number)).state for number in range(8)]
-    opened, start = [], Call.__init__
-    monkeypatch.setattr(Call, "__init__", lambda *arguments: opened.append(start(*arguments)))
     with Client(store=shared.connection.endpoint.store) as client, ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda state: client.lookup(state).state, states * 50)) == states * 50
-    assert 1 <= len(opened) <= 8
 
 
 def test_closing_ends_the_calls_under_way(shared, base):

@@ -12,7 +12,7 @@ import pytest
 
 import trajcache
 from tests.client.client_support import Trajctl, environment, long_sleep, processes, running
-from tests.daemon.service.rig import certificate, free_port
+from tests.daemon.rig import certificate, free_port
 from tests.support import eventually
 from trajcache import (
     Client,

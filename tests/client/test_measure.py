@@ -18,7 +18,7 @@ from trajcache.cli.schemas import json_schema
 from trajcache.measure.density import Divergence, Rules, measure_density
 from trajcache.measure.workloads import WORKLOADS
 from trajcache.tools import Toolbox
-from trajcache.trajectories import Call, Trajectory
+from trajcache.trajectories import ToolCall, Trajectory
 
 EXAMPLE = Toolbox.load(EXAMPLE_TOOLS)
 
@@ -26,7 +26,7 @@ EXAMPLE = Toolbox.load(EXAMPLE_TOOLS)
 def density(*rollouts, tasks=None):
     tasks = tasks or [""] * len(rollouts)
     trajectories = [
-        Trajectory("", "", task, [*map(Call, each)]) for task, each in zip(tasks, rollouts, strict=True)
+        Trajectory("", "", task, [*map(ToolCall, each)]) for task, each in zip(tasks, rollouts, strict=True)
     ]
     return measure_density("test", trajectories, EXAMPLE, synthetic=False)
 

@@ -10,7 +10,7 @@ from tests.support import reference_file
 from trajcache.actions import Action
 from trajcache.errors import InvalidInput
 from trajcache.tools import Toolbox
-from trajcache.trajectories import Call, read_trajectories
+from trajcache.trajectories import ToolCall, read_trajectories
 
 LS, PWD = call("sh", command="ls"), call("sh", command="pwd")
 TASK = {"role": "user", "content": [{"type": "text", "text": "task"}]}
@@ -165,7 +165,7 @@ def test_every_format_gives_the_same_calls(read, name):
     kind, record, exit_code = RECORDS[name]
     (trajectory,) = read(record)
     assert (trajectory.format, trajectory.task) == (kind, "task")
-    assert trajectory.calls == [Call(LS, "a", exit_code), Call(PWD, "/", exit_code)]
+    assert trajectory.calls == [ToolCall(LS, "a", exit_code), ToolCall(PWD, "/", exit_code)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

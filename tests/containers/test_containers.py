@@ -5,12 +5,11 @@ import re
 import shutil
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 
-from tests.daemons import BIN, Daemon
+from tests.daemons import BIN, Daemon, next_second
 from tests.pages import blocks
 from tests.podman_support import RUN_OPTIONS
 from tests.support import CHECKOUT
@@ -116,7 +115,7 @@ def test_a_podman_loop_of_lookup_run_and_commit_gets_hits(client, example, tiny)
         second = example("podman-step.sh", first.stdout.strip(), "sh", "-c", "cat /app/a > /app/b; exit 3")
         assert (first.returncode, second.returncode) == (0, 3), first.stderr + second.stderr
         assert first.stderr.endswith("made\n")
-        time.sleep(1 - time.time() % 1)  # runs confirm each other only from different seconds
+        next_second()  # runs confirm each other only from different seconds
         return [done.stderr.split()[0] for done in (first, second)], second.stdout.strip()
 
     statuses, states = zip(*(rollout() for _ in range(3)), strict=True)

@@ -3,11 +3,11 @@
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 
 from examples.remote_backend import ServiceBackend
+from tests.daemons import next_second
 from tests.fusefs.archive_support import fill_awkwardly, on_disk
 from tests.support import CHECKOUT
 from trajcache.errors import Refused, Unavailable
@@ -61,7 +61,7 @@ def test_only_an_offline_backend_is_reused_by_default(client, folders, base):
         statuses.append(
             [run_step(client, backend, base, ["cp", "src/a", "b"]).status for backend in (service, folders)]
         )
-        time.sleep(1 - time.time() % 1 if len(statuses) == 1 else 0)
+        next_second()
     assert statuses == [["executed"] * 2, ["executed"] * 2, ["hit", "executed"]]
 
 

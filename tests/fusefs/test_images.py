@@ -9,7 +9,7 @@ from contextlib import chdir
 import pytest
 from msgspec.structs import replace
 
-from tests.daemon.service.rig import free_port
+from tests.daemon.rig import free_port
 from tests.fusefs.archive_support import (
     COMPRESSORS,
     Layout,

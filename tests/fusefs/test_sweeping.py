@@ -1,4 +1,4 @@
-"""What a collector needs of the store: the walk, the key set, claims, and the return of free pages."""
+"""What a collector needs of the store: the walk, the key set, reservations, and the return of free pages."""
 
 import os
 import random
@@ -97,18 +97,18 @@ def test_a_sweep_spares_what_batches_claim_and_nothing_else(store):
         garbage, again, kept = (put(batch, data) for data in (b"garbage", b"again", b"kept"))
     with store.batch() as early:
         spilled = put(early, b"spilled")
-        with store.sweeping() as delete_unclaimed:
+        with store.sweeping() as delete_unreserved:
             with store.batch() as late:
                 put(late, b"again")
                 assert late.keep([kept])
-            assert delete_unclaimed(store.key_pages()) == 1
+            assert delete_unreserved(store.key_pages()) == 1
             assert not early.keep([garbage])
     assert set(all_keys(store)) == {spilled, again, kept}
-    with store.sweeping() as delete_unclaimed:
-        assert delete_unclaimed(store.key_pages()) == 3
+    with store.sweeping() as delete_unreserved:
+        assert delete_unreserved(store.key_pages()) == 3
 
 
-def test_an_import_claims_the_chunks_that_its_cache_lets_it_skip(store, folder, tmp_path, monkeypatch):
+def test_an_import_reservations_the_chunks_that_its_cache_lets_it_skip(store, folder, tmp_path, monkeypatch):
     monkeypatch.setattr("time.time_ns", lambda: 2**62)  # no file is too new to be cached
 
     def import_folder(batch):
@@ -121,8 +121,8 @@ def test_an_import_claims_the_chunks_that_its_cache_lets_it_skip(store, folder, 
     with store.batch() as batch:
         state, chunks_put = import_folder(batch)
         assert not chunks_put
-        with store.sweeping() as delete_unclaimed:
-            delete_unclaimed(store.key_pages())
+        with store.sweeping() as delete_unreserved:
+            delete_unreserved(store.key_pages())
         batch.commit()
     assert store.has_all(reached(store, reach.of_state(state)))
 

@@ -8,9 +8,9 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from trajcache.bundle import checks
+from trajcache.bundle.loose_form import read_loose_form
 from trajcache.bundle.model import CANONICALIZATION, Bundle, Document
 from trajcache.bundle.problems import InvalidBundle, Problem, WrongShape, problem
-from trajcache.bundle.prose import read_prose
 from trajcache.bundle.reading import (
     MAX_BYTES,
     check_density,
@@ -89,7 +89,7 @@ def _read(data: bytes) -> tuple[Document, str]:
         if "episode_version" in members or member(peek("integrity"), "canonicalization") == CANONICALIZATION:
             raise
     check_depth(data, "$")
-    return _hashed(read_prose(decode(data, Any, "$")), data)
+    return _hashed(read_loose_form(decode(data, Any, "$")), data)
 
 
 def _hashed(document: Document, data: bytes) -> tuple[Document, str]:

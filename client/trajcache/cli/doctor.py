@@ -11,7 +11,7 @@ from trajcache.cli.frame import Session, command
     "--backend", metavar="NAME|module:Class", help="Run the conformance checks on this backend instead."
 )
 def doctor(session: Session, backend: str | None) -> None:
-    """Check this machine and both mount drivers, and say how to mend each fault. Exits 1 if a check fails.
+    """Check this machine and both mount drivers, and say how to fix each fault. Exits 1 if a check fails.
 
     It needs no daemon, and starts none.
 

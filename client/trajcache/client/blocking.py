@@ -4,7 +4,7 @@ import io
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from msgspec.structs import replace
@@ -96,13 +96,10 @@ class Client(FileCalls, OtherServices):
         self, query: RecipeSource, *, base: Target | None = None, secrets: Mapping[str, str] | None = None
     ) -> Lookup:
         """Look up a name or a recipe. Text is a recipe's path if it ends in .json or starts with ., / or ~."""
-        request = pb.PipeRequest()
         if isinstance(subject := recipe_or_target(query), str):
-            request.lookup.name = subject
-            return results.lookup_of(self.connection.exchange(request).lookup)
+            return results.lookup_of(self._look_up(pb.LookupRequest(name=subject)))
         with self._sending(subject, base, secrets) as (_, message):
-            request.lookup.recipe.CopyFrom(message)
-            return results.lookup_of(self.connection.exchange(request).lookup)
+            return results.lookup_of(self._look_up(pb.LookupRequest(recipe=message)))
 
     def lookup_many(self, queries: Iterable[RecipeSource]) -> list[StateId | None]:
         """The state of each name or recipe, or None for a miss. Provenance names are the quick form."""
@@ -126,12 +123,12 @@ class Client(FileCalls, OtherServices):
         **options: Unpack[ActionOptions],
     ) -> Lookup:
         """Look one step up without running it. `runtime` labels a sandbox of your own; see `commit_step`."""
-        request = pb.PipeRequest()
-        step = request.lookup.step
+        request = pb.LookupRequest()
+        step = request.step
         step.target, step.runtime, step.reuse = target_text(target), runtime, reuse_number(reuse)
         set_command(step.action, argv, tool, args)
         set_options(step.action, options)
-        response = self.connection.exchange(request).lookup
+        response = self._look_up(request)
         found = results.lookup_of(response)
         if found.result and response.output_truncated:
             stdout, stderr = self.output(found.result.execution_id)
@@ -172,7 +169,7 @@ class Client(FileCalls, OtherServices):
     ) -> Branches[Branch]:
         """Start `n` rollouts, to be released after `lifetime` seconds. A branch passes its history on."""
         request = branch_request(target_text(target), n, reuse, accept_inexact, lifetime)
-        return Branches(self.connection.exchange(pb.PipeRequest(branch=request)).branch, self.attach)
+        return Branches(self.connection.unary("Branch", request, pb.BranchResponse), self.attach)
 
     def attach(self, branch: Target) -> Branch:
         """A handle on a branch that exists, given its whole id. Makes no call."""
@@ -346,23 +343,32 @@ class Client(FileCalls, OtherServices):
         args: Mapping[str, Any] | None,
         options: StepOptions,
     ) -> Result:
-        request = pb.PipeRequest()
-        step = request.exec
-        step.target = target_text(target)
-        set_command(step.action, argv, tool, args)
-        on_output = options.get("on_output")
+        request = pb.ExecRequest(target=target_text(target))
+        set_command(request.action, argv, tool, args)
         if options:
-            set_options(step.action, options)
-            step.reuse, step.live_output = reuse_number(options.get("reuse")), on_output is not None
+            set_options(request.action, options)
+            request.reuse = reuse_number(options.get("reuse"))
+        if options.get("on_output") or options.get("keep_output") is False:
+            return self._follow_step(request, options)
+        response = self.connection.unary("Step", request, pb.StepResponse)
+        if response.output_truncated:
+            return results.result_of(response.result, *self.output(response.result.execution_id))
+        return results.result_of(response.result, response.stdout, response.stderr)
+
+    def _follow_step(self, request: pb.ExecRequest, options: StepOptions) -> Result:
+        on_output = options.get("on_output")
+        request.live_output = on_output is not None
         stdout: MutableSequence[bytes] = []
         stderr: MutableSequence[bytes] = []
         if options.get("keep_output") is False:
             stdout = stderr = deque(maxlen=0)
-        last = self.connection.exchange(
-            request, lambda piece: take_output(piece, stdout, stderr, on_output)
-        ).exec
-        take_output(last, stdout, stderr, on_output)
-        return results.result_of(last.result, b"".join(stdout), b"".join(stderr))
+        with closing(self.connection.stream("Exec", request, pb.ExecResponse)) as pieces:
+            for piece in pieces:
+                take_output(piece, stdout, stderr, on_output)
+        return results.result_of(piece.result, b"".join(stdout), b"".join(stderr))
+
+    def _look_up(self, request: pb.LookupRequest) -> pb.LookupResponse:
+        return self.connection.unary("Lookup", request, pb.LookupResponse)
 
     @contextmanager
     def _sending(

@@ -168,5 +168,5 @@ class FileCalls:
             request.last = True
             yield request
 
-        (response,) = self.connection.upload("PutFiles", requests, pb.PutFilesResponse)
+        (response,) = self.connection.upload("PutFiles", requests(), pb.PutFilesResponse)
         return results.result_of(response.result)

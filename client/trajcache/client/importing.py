@@ -53,7 +53,7 @@ def run_import(
         if request.WhichOneof("source") is None:
             yield pb.ImportRequest(last=True)
 
-    for response in connection.upload("Import", requests, pb.ImportResponse):
+    for response in connection.upload("Import", requests(), pb.ImportResponse):
         if on_progress:
             on_progress(response.entries, response.size)
     return Imported(*state_and_content(response), response.pinned_reference)

@@ -11,7 +11,7 @@ from trajcache.actions import Action
 from trajcache.annotations import Different, Tool
 from trajcache.tools import Toolbox
 from trajcache.tools.shipped import SHELL_TOOL, SHIPPED_TOOLS
-from trajcache.trajectories import Call, Trajectory
+from trajcache.trajectories import ToolCall, Trajectory
 
 _MODULES = ["api", "models", "views", "util"]
 _TABLES = ["orders", "users", "items"]
@@ -109,7 +109,7 @@ def synthetic_rollouts(workload: str, count: int) -> list[Trajectory]:
     rollouts = [[*WORKLOADS[workload](random)] for _ in range(count)]
     return [
         Trajectory(
-            f"{workload} {number}", "synthetic", workload, [Call(each, exit_code=0) for each in actions]
+            f"{workload} {number}", "synthetic", workload, [ToolCall(each, exit_code=0) for each in actions]
         )
         for number, actions in enumerate(rollouts, 1)
     ]

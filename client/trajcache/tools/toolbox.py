@@ -15,7 +15,7 @@ from trajcache.errors import InvalidInput
 from trajcache.hashing import Domain
 from trajcache.text.documents import read_bytes, refuse, suggestion
 from trajcache.tools.arguments import argument_problem, as_bytes, placeholder
-from trajcache.tools.chance import chance_in_argv, chance_in_script
+from trajcache.tools.nondeterminism import chance_in_argv, chance_in_script
 from trajcache.tools.reading import read_tools
 from trajcache.tools.shipped import SHELL_TOOL, SHIPPED_TOOLS
 

@@ -18,7 +18,7 @@ from trajcache.tools import Toolbox
 from trajcache.trajectories.formats import FORMATS, read_record, recognize
 from trajcache.trajectories.translate import translate
 
-__all__ = ["Call", "NotATrajectory", "Trajectory", "read_trajectories"]
+__all__ = ["NotATrajectory", "ToolCall", "Trajectory", "read_trajectories"]
 
 MOST_BYTES = 1 << 30
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -28,7 +28,7 @@ class NotATrajectory(InvalidInput):
     """The file is JSON of some other kind."""
 
 
-class Call(Struct, frozen=True):
+class ToolCall(Struct, frozen=True):
     """`output` and `exit_code` are None where the file does not record them."""
 
     action: Action
@@ -42,7 +42,7 @@ class Trajectory(Struct, frozen=True):
     source: str
     format: str
     task: str
-    calls: list[Call]
+    calls: list[ToolCall]
 
 
 def read_trajectories(
@@ -91,5 +91,5 @@ def _trajectory(record: Any, where: str, toolbox: Toolbox, outputs: bool) -> Tra
     for number, call in enumerate(recorded, 1):
         check_values({"tool": call.tool, "arguments": call.arguments}, f"{where}: call {number}")
         if action := translate(call.tool, call.arguments, toolbox):
-            calls.append(Call(action, call.output if outputs else None, call.exit_code))
+            calls.append(ToolCall(action, call.output if outputs else None, call.exit_code))
     return Trajectory(where, kind, task, calls)

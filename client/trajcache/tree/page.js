@@ -121,7 +121,7 @@ function describe([row, index]) {
   if (texts[cell.failure]) add(facts, "span", "mark fail", texts[cell.failure]);
   addMarks(facts, cell.marks);
   add(detail, "p", "quiet", texts[cell.reason]);
-  section("The agent said", texts[cell.message], "prose");
+  section("The agent said", texts[cell.message], "message");
   section("Command", texts[cell.command]);
   section("Output", texts[cell.stdout]);
   section("Errors", texts[cell.stderr], "errors");

@@ -70,6 +70,11 @@ class TrajCacheServiceStub:
                 request_serializer=trajcache_dot_v1_dot_trajcache__pb2.ExecRequest.SerializeToString,
                 response_deserializer=trajcache_dot_v1_dot_trajcache__pb2.ExecResponse.FromString,
                 _registered_method=True)
+        self.Step = channel.unary_unary(
+                '/trajcache.v1.TrajCacheService/Step',
+                request_serializer=trajcache_dot_v1_dot_trajcache__pb2.ExecRequest.SerializeToString,
+                response_deserializer=trajcache_dot_v1_dot_trajcache__pb2.StepResponse.FromString,
+                _registered_method=True)
         self.Pipe = channel.stream_stream(
                 '/trajcache.v1.TrajCacheService/Pipe',
                 request_serializer=trajcache_dot_v1_dot_trajcache__pb2.PipeRequest.SerializeToString,
@@ -232,8 +237,15 @@ class TrajCacheServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Step(self, request, context):
+        """Exec with a single response, which is quicker. `live_output` is ignored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Pipe(self, request_iterator, context):
-        """Lookup, Branch and Exec on one open stream, which saves the set-up of a call.
+        """Lookup, Branch and Exec on one open stream.
         Requests are answered in order, one at a time. A failed one leaves the stream open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -419,6 +431,11 @@ def add_TrajCacheServiceServicer_to_server(servicer, server):
                     servicer.Exec,
                     request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.ExecRequest.FromString,
                     response_serializer=trajcache_dot_v1_dot_trajcache__pb2.ExecResponse.SerializeToString,
+            ),
+            'Step': grpc.unary_unary_rpc_method_handler(
+                    servicer.Step,
+                    request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.ExecRequest.FromString,
+                    response_serializer=trajcache_dot_v1_dot_trajcache__pb2.StepResponse.SerializeToString,
             ),
             'Pipe': grpc.stream_stream_rpc_method_handler(
                     servicer.Pipe,
@@ -716,6 +733,33 @@ class TrajCacheService:
             '/trajcache.v1.TrajCacheService/Exec',
             trajcache_dot_v1_dot_trajcache__pb2.ExecRequest.SerializeToString,
             trajcache_dot_v1_dot_trajcache__pb2.ExecResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Step(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trajcache.v1.TrajCacheService/Step',
+            trajcache_dot_v1_dot_trajcache__pb2.ExecRequest.SerializeToString,
+            trajcache_dot_v1_dot_trajcache__pb2.StepResponse.FromString,
             options,
             channel_credentials,
             insecure,

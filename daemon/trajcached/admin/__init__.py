@@ -1,4 +1,4 @@
 """What an operator watches.
 
-`tally` counts events, `monitor` adds the present load, and `service` and `metrics` show both to gRPC and Prometheus.
+`tally` counts events, `meter` times calls, `monitor` adds the present load, and `metrics` serves Prometheus.
 """

@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 
 from trajcache.endpoint import parse_address
 from trajcache.errors import InvalidInput, Refused
+from trajcached.admin.meter import BUCKET_SECONDS
 from trajcached.admin.monitor import Monitor
-from trajcached.rpc.meter import BUCKET_SECONDS
 
 _COUNTERS = {
     "hits": "Steps that were reused.",
@@ -59,13 +59,13 @@ class _Readings(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._monitor.stats()
         for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"trajcache_{name}", meaning, getattr(stats, name))
-        yield _labelled("trajcache_misses", "Steps that were executed.", "reason", stats.miss_reasons)
-        yield _labelled("trajcache_events", "Events in the log.", "kind", stats.events)
+            yield CounterMetricFamily(f"trajcache_{name}", meaning, stats[name])
+        yield _labelled("trajcache_misses", "Steps that were executed.", "reason", stats["miss_reasons"])
+        yield _labelled("trajcache_events", "Events in the log.", "kind", stats["events"])
         for name, meaning in _GAUGES.items():
-            yield GaugeMetricFamily(f"trajcache_{name}", meaning, getattr(stats, name))
+            yield GaugeMetricFamily(f"trajcache_{name}", meaning, stats[name])
         for name, meaning in _DISK.items():
-            yield GaugeMetricFamily(f"trajcache_disk_{name}", meaning, getattr(stats.disk, name))
+            yield GaugeMetricFamily(f"trajcache_disk_{name}", meaning, stats["disk"][name])
         calls = HistogramMetricFamily(
             "trajcache_call_seconds", "Time inside the daemon.", labels=["operation"]
         )

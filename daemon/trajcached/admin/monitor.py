@@ -1,28 +1,38 @@
 """One reading of the daemon, for `trajctl stats`, Prometheus and systemd alike."""
 
+# ruff: noqa: C408
+
 import time
 from bisect import bisect_left
 from contextlib import suppress
 from itertools import accumulate
+from typing import Any
 
 import trio
 
 from trajcache.errors import LimitExceeded
-from trajcache.v1 import admin_pb2 as pb
+from trajcached.admin.meter import BUCKET_SECONDS, Histogram, Meter
 from trajcached.admin.tally import Tally
-from trajcached.node import Node
-from trajcached.rpc.meter import BUCKET_SECONDS, Histogram, Meter
+from trajcached.base.waiting import FairLimiter
+from trajcached.space.holdings import Holdings
 from trajcached.space.usage import measure
 
 _SAVE_SECONDS = 1
 
 
 class Monitor:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._tally = Tally(node.ledger, node.events)
+    def __init__(self, db: Holdings, limiter: FairLimiter, meter: Meter) -> None:
+        self._db, self._limiter, self.meter = db, limiter, meter
+        self._tally = Tally(db.ledger, db.events)
         self._started = time.monotonic()
-        self.meter = Meter()
+
+    @property
+    def driver(self) -> str:
+        return self._db.mounter.driver
+
+    @property
+    def unfinished_steps(self) -> int:
+        return self._limiter.running + self._limiter.queued
 
     async def keep_counts(self) -> None:
         try:
@@ -32,10 +42,10 @@ class Monitor:
         finally:
             self._save()
 
-    def stats(self) -> pb.StatsResponse:
-        """Safe in any thread."""
-        node, counts = self._node, self._tally.counts()
-        return pb.StatsResponse(
+    def stats(self) -> dict[str, Any]:
+        """By the names of StatsResponse's fields. Safe in any thread."""
+        db, counts = self._db, self._tally.counts()
+        return dict(
             hits=counts.hits,
             misses=counts.events.get("executed", 0),
             miss_reasons=counts.miss_reasons,
@@ -46,29 +56,29 @@ class Monitor:
             recipe_misses=counts.events.get("realized", 0) - counts.recipe_hits,
             divergences=counts.events.get("diverged", 0),
             events=counts.events,
-            running_steps=node.engine.turns.running,
-            queued_steps=node.engine.turns.queued,
-            step_callers=node.engine.flights.callers,
-            live_branches=len(node.rollouts.boxes),
-            mounts=len(node.user_mounts.by_path),
-            quarantined_tools=len(node.quarantine.toolbox.distrusted),
+            running_steps=self._limiter.running,
+            queued_steps=self._limiter.queued,
+            step_callers=db.engine.flights.callers,
+            live_branches=len(db.rollouts.containers),
+            mounts=len(db.user_mounts.by_path),
+            quarantined_tools=len(db.quarantine.toolbox.distrusted),
             disk=self._disk(),
-            driver=node.mounter.driver,
+            driver=db.mounter.driver,
             uptime_seconds=time.monotonic() - self._started,
             latencies=[_latency(name, each) for name, each in sorted(self.meter.latencies.copy().items())],
         )
 
     def summary(self) -> str:
         """Takes the lock that every step needs, so it hangs if they do."""
-        counts, turns = self._tally.counts(), self._node.engine.turns
+        counts, limiter = self._tally.counts(), self._limiter
         return (
             f"{counts.hits:,} hits, {counts.events.get('executed', 0):,} misses; "
-            f"{turns.running} steps running, {turns.queued} queued; {len(self._node.user_mounts.by_path)} mounts"
+            f"{limiter.running} steps running, {limiter.queued} queued; {len(self._db.user_mounts.by_path)} mounts"
         )
 
-    def _disk(self) -> pb.DiskStats:
-        usage = measure(self._node)
-        return pb.DiskStats(
+    def _disk(self) -> dict[str, Any]:
+        usage = measure(self._db)
+        return dict(
             used_bytes=usage.used,
             budget_bytes=usage.budget,
             anchor_bytes=usage.anchors,
@@ -80,7 +90,7 @@ class Monitor:
             self._tally.save()
 
 
-def _latency(operation: str, histogram: Histogram) -> pb.Latency:
+def _latency(operation: str, histogram: Histogram) -> dict[str, Any]:
     so_far = list(accumulate(histogram.counts))
     count = so_far[-1]
     median, p99 = (
@@ -88,6 +98,4 @@ def _latency(operation: str, histogram: Histogram) -> pb.Latency:
         for share in (0.5, 0.99)
     )
     mean = histogram.seconds / max(count, 1)
-    return pb.Latency(
-        operation=operation, count=count, mean_seconds=mean, median_seconds=median, p99_seconds=p99
-    )
+    return dict(operation=operation, count=count, mean_seconds=mean, median_seconds=median, p99_seconds=p99)

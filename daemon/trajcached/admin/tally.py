@@ -5,8 +5,8 @@ from copy import deepcopy
 import msgspec
 from msgspec import Struct
 
-from trajcached.events import Event, Events
-from trajcached.ledger import Ledger
+from trajcached.tables.events import Event, Events
+from trajcached.tables.ledger import Ledger
 
 _KEY = b"tally"
 _OWN_RUNS = ("shadow", "replay", "rebuild")
@@ -53,7 +53,7 @@ class Tally:
             self._saved = counts.sequence
             for event in events.read(counts.sequence, ledger.sequence)[1]:
                 counts.add(event)
-            events.listeners.append(counts.add)
+            events.subscribe(counts.add)
 
     def counts(self) -> Counts:
         with self._ledger.lock:

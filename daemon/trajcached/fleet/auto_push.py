@@ -8,12 +8,12 @@ from itertools import islice
 
 from trajcache.errors import TrajCacheError, Unavailable
 from trajcache.names import ProvenanceName
+from trajcached.cache.database import Database
 from trajcached.fleet.consulting import Consultation
 from trajcached.fleet.leases import Lease
 from trajcached.fleet.publishing import Consignment, Publisher
-from trajcached.fleet.shelf import Shelf
+from trajcached.fleet.remote_packs import RemotePacks
 from trajcached.fleet.upload import Upload
-from trajcached.node import Node
 from trajfs.objects import Entry
 from trajfs.trees import show
 
@@ -28,15 +28,19 @@ class AutoPush:
     """`run` takes a thread. What is waiting outlasts an outage of the remote, but not a restart."""
 
     def __init__(
-        self, node: Node, publisher: Publisher, shelf: Shelf, consultation: Callable[[], Consultation]
+        self,
+        db: Database,
+        publisher: Publisher,
+        remote: RemotePacks,
+        consultation: Callable[[], Consultation],
     ) -> None:
-        self._node, self._publisher, self._shelf = node, publisher, shelf
+        self._db, self._publisher, self._remote = db, publisher, remote
         self._consultation = consultation
         self._steps: dict[bytes, None] = {}
         self._names: dict[ProvenanceName, list[Lease]] = {}
         self._wake = threading.Condition()
         self._stopping = False
-        self._upload, self._upload_ends = Upload(node.store, shelf), 0.0
+        self._upload, self._upload_ends = Upload(db.store, remote), 0.0
         self._listed: dict[bytes, Entry | None] = {}
 
     def add_step(self, key: bytes) -> None:
@@ -60,12 +64,12 @@ class AutoPush:
             self._wake.notify()
 
     def run(self) -> None:
-        while not self._shelf.closed.is_set():
+        while not self._remote.closed.is_set():
             with self._wake:
-                if self._shelf.bucket.trouble or not (self._steps or self._names):
+                if self._remote.bucket.trouble or not (self._steps or self._names):
                     if self._stopping:
                         return
-                    self._wake.wait(1 if self._shelf.bucket.trouble else None)
+                    self._wake.wait(1 if self._remote.bucket.trouble else None)
                     continue
                 names, self._names = self._names, {}
                 keys = [] if names else list(islice(self._steps, _STEPS_AT_ONCE))
@@ -74,7 +78,7 @@ class AutoPush:
             try:
                 self._push(list(names), keys)
             except Unavailable as error:
-                self._shelf.bucket.suspend(str(error))
+                self._remote.bucket.suspend(str(error))
                 with self._wake:
                     self._steps.update(dict.fromkeys(keys))
                     self._names = {name: [] for name in names} | self._names
@@ -86,10 +90,10 @@ class AutoPush:
                 lease.release()
 
     def _push(self, names: list[ProvenanceName], keys: list[bytes]) -> None:
-        node, load = self._node, Consignment()
+        db, load = self._db, Consignment()
         with load.holds:
             for name in names:
-                chains = record.derivations if (record := node.derivations.names.get(name.raw)) else ()
+                chains = record.derivations if (record := db.derivations.names.get(name.raw)) else ()
                 if all(self._is_clean(link.key) for chain in chains for link in chain.links):
                     self._publisher.add_name(load, name)
             for key in filter(self._is_clean, keys):
@@ -101,7 +105,7 @@ class AutoPush:
                 )
             if time.monotonic() > self._upload_ends:
                 self._upload, self._upload_ends = (
-                    Upload(node.store, self._shelf),
+                    Upload(db.store, self._remote),
                     time.monotonic() + _UPLOAD_SECONDS,
                 )
             self._publisher.send(load, self._upload)
@@ -109,7 +113,9 @@ class AutoPush:
 
     def _is_clean(self, key: bytes) -> bool:
         """Whether neither the step nor any before it had secrets, which may be in its files or output."""
-        evidence, graph = self._node.index.evidence.get(key), self._node.graph
+        evidence, graph = self._db.index.evidence.get(key), self._db.graph
         if evidence is None or self._publisher.has_secrets(key):
             return False
-        return not any(map(graph.saw_secrets, (evidence.parent, *(track.state for track in evidence.tracks))))
+        return not any(
+            map(graph.saw_secrets, (evidence.parent, *(variant.state for variant in evidence.variants)))
+        )

@@ -12,7 +12,7 @@ from trajcache.errors import Damaged, Forbidden, Unavailable
 from trajcached.fleet import packs
 from trajcached.fleet.bucket import Patience
 from trajcached.fleet.packs import PackName
-from trajcached.fleet.shelf import Shelf
+from trajcached.fleet.remote_packs import RemotePacks
 from trajfs import reach
 from trajfs.objects import CHUNK_BYTES, Kind
 from trajfs.reach import Ref
@@ -31,8 +31,8 @@ _SHUNNED_SECONDS = 600
 class Contents:
     """Safe in any thread. `lost` collects the chunks that the remote should have and does not."""
 
-    def __init__(self, store: Store, shelf: Shelf) -> None:
-        self._store, self._shelf, self._atlas = store, shelf, shelf.atlas
+    def __init__(self, store: Store, remote: RemotePacks) -> None:
+        self._store, self._remote, self._locations = store, remote, remote.locations
         self.lost: set[bytes] = set()
         self._locks = [threading.Lock() for _ in range(_STRIPES)]
         # For each pack, the frame after the last that was read, and how many were read then.
@@ -52,7 +52,10 @@ class Contents:
 
     def fetch(self, key: bytes) -> None:
         """Bring one object in, with the chunks that follow it. Gives up within a bounded time."""
-        places, damage = sorted(self._atlas.places(key), key=lambda place: self.is_shunned(place[0])), None
+        places, damage = (
+            sorted(self._locations.places(key), key=lambda place: self.is_shunned(place[0])),
+            None,
+        )
         # Once more, in case the bytes were spoilt on the way.
         for name, frame in places + places[:1]:
             try:
@@ -88,21 +91,21 @@ class Contents:
         self, name: PackName, first: int, end: int, patience: Patience, held: memoryview | None = None
     ) -> Iterator[Callable[[], list[tuple[bytes, bytes]]]]:
         """For each of these frames, a function that unpacks it. `held` is all the frames, if they are at hand."""
-        index = self._atlas.index(name)
+        index = self._locations.index(name)
         start, stop = index.offsets[first], index.offsets[end]
         if held is None:
             at = name.index_size
-            data = self._shelf.bucket.read(name.path, name.size, at + start, at + stop, patience)
+            data = self._remote.bucket.read(name.path, name.size, at + start, at + stop, patience)
         else:
             data = held[start:stop]
         for frame in range(first, end):
-            self._shelf.check_open()
+            self._remote.check_open()
             part = data[index.offsets[frame] - start : index.offsets[frame + 1] - start]
             yield partial(packs.read_frame, name, index, frame, part)
 
     def _fetch_from(self, key: bytes, name: PackName, frame: int) -> None:
-        self._shelf.check_open()
-        bucket, lock = self._shelf.bucket, self._locks[hash(name) % _STRIPES]
+        self._remote.check_open()
+        bucket, lock = self._remote.bucket, self._locks[hash(name) % _STRIPES]
         if not lock.acquire(timeout=_WAIT_SECONDS):
             raise Unavailable(f"the remote {bucket.url} is too slow")
         try:
@@ -121,7 +124,7 @@ class Contents:
             lock.release()
 
     def _read_ahead(self, key: bytes, name: PackName, frame: int) -> None:
-        index = self._atlas.index(name)
+        index = self._locations.index(name)
         expected, count = self._strides.get(name, (-1, 0))
         count = min(2 * count, _MOST_FRAMES) if 0 <= frame - expected <= 1 and count else _FIRST_FRAMES
         end, last = frame + 1, min(frame + count, len(index.frames)) if frame >= index.metadata_frames else 0
@@ -149,7 +152,7 @@ class Contents:
         """Runs of frames that hold the chunks."""
         wanted: dict[PackName, set[int]] = defaultdict(set)
         for key in lacking:
-            places = self._atlas.places(key)
+            places = self._locations.places(key)
             if not (sound := [place for place in places if place not in failed]):
                 self._lose(key, places)
                 why = failed[places[0]] if places else "it is in no pack of the remote"
@@ -171,7 +174,7 @@ class Contents:
         progress: Callable[[int, int], None],
     ) -> None:
         def size_of(run: tuple[PackName, int, int]) -> int:
-            offsets = self._atlas.index(run[0]).offsets
+            offsets = self._locations.index(run[0]).offsets
             return offsets[run[2]] - offsets[run[1]]
 
         def fetch_run(run: tuple[PackName, int, int]) -> int:

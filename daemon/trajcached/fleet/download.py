@@ -9,8 +9,8 @@ from trajcache.names import StateId
 from trajcached.fleet.contents import Contents, put_sound
 from trajcached.fleet.inspection import Inspection, Passed, Place
 from trajcached.fleet.packs import PackName
-from trajcached.fleet.shelf import Shelf
-from trajcached.graph import Graph
+from trajcached.fleet.remote_packs import RemotePacks
+from trajcached.tables.graph import Graph
 from trajfs import reach, trees
 from trajfs.objects import Blob, Kind
 from trajfs.state import State
@@ -23,15 +23,15 @@ _MOST_METADATA_BYTES = 2 << 30
 class Downloads:
     """Safe in any thread. Name what is fetched inside the `with`, which keeps sweeps from it."""
 
-    def __init__(self, store: Store, graph: Graph, shelf: Shelf, contents: Contents) -> None:
-        self._store, self._graph, self._shelf, self._contents = store, graph, shelf, contents
+    def __init__(self, store: Store, graph: Graph, remote: RemotePacks, contents: Contents) -> None:
+        self._store, self._graph, self._remote, self._contents = store, graph, remote, contents
         # Each with a state that it is part of, so that a small change costs a small inspection.
         self._passed: dict[Place, tuple[Passed, StateId]] = {}
 
     @contextmanager
     def state(self, state_id: StateId) -> Iterator[State | None]:
         """Gives None if the remote lacks the state."""
-        found = self._shelf.manifest(state_id)
+        found = self._remote.manifest(state_id)
         if found is None:
             yield None
             return
@@ -66,10 +66,10 @@ class Downloads:
             self._contents.complete(reach.of_state(state), progress)
         except Damaged:
             # A repair may have put them into other packs.
-            names = found[1] if (found := self._shelf.manifest(state.id)) else []
-            if all(map(self._shelf.atlas.knows, names)):
+            names = found[1] if (found := self._remote.manifest(state.id)) else []
+            if all(map(self._remote.locations.knows, names)):
                 raise
-            self._shelf.learn(names)
+            self._remote.learn(names)
             self._contents.complete(reach.of_state(state), progress)
 
     @contextmanager
@@ -91,22 +91,22 @@ class Downloads:
     ) -> Inspection:
         if shunned := next(filter(self._contents.is_shunned, names), None):
             raise Damaged(f"it needs {shunned.path}, which is damaged")
-        source = _Source(batch, self._shelf, self._contents, names)
-        return Inspection(batch, source.read, self._shelf.atlas.has, earlier)
+        source = _Source(batch, self._remote, self._contents, names)
+        return Inspection(batch, source.read, self._remote.locations.has, earlier)
 
 
 class _Source:
     """Trees, file indexes and link tables: from the store if it has them, or else from packs."""
 
-    def __init__(self, batch: Batch, shelf: Shelf, contents: Contents, names: list[PackName]) -> None:
-        self._store, self._atlas, self._contents = batch.store, shelf.atlas, contents
+    def __init__(self, batch: Batch, remote: RemotePacks, contents: Contents, names: list[PackName]) -> None:
+        self._store, self._locations, self._contents = batch.store, remote.locations, contents
         self._names = set(names)
-        self._small = shelf.learn(names)
+        self._small = remote.learn(names)
         self._opened: set[PackName] = set()
         self._objects: dict[bytes, bytes] = {}
         self._size = 0
         for name, held in self._small.items():
-            index = self._atlas.index(name)
+            index = self._locations.index(name)
             for unpack in contents.frames(name, index.metadata_frames, len(index.frames), "read", held):
                 if not put_sound(batch, unpack()):
                     raise Damaged(f"{name.path} is damaged")
@@ -116,7 +116,7 @@ class _Source:
         if data := self._objects.get(key) or self._store.peek_sound(key):
             return data
         holders = sorted(
-            {name for name, _ in self._atlas.places(key)}, key=lambda name: name not in self._names
+            {name for name, _ in self._locations.places(key)}, key=lambda name: name not in self._names
         )
         for name in holders:
             if name not in self._opened:
@@ -128,7 +128,7 @@ class _Source:
 
     def _open(self, name: PackName) -> None:
         self._opened.add(name)
-        end = self._atlas.index(name).metadata_frames
+        end = self._locations.index(name).metadata_frames
         for unpack in self._contents.frames(name, 0, end, "transfer", self._small.get(name)):
             for key, data in unpack():
                 self._size += len(data)

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from trajcache.errors import Damaged, InvalidInput, NotFound
 from trajcache.names import StateId
-from trajcached.ledger import Table
-from trajcached.node import Node
+from trajcached.cache.database import Database
+from trajcached.tables.ledger import Table
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -40,14 +40,14 @@ def public_text(private: "Ed25519PrivateKey") -> str:
 
 
 class Keys:
-    def __init__(self, node: Node) -> None:
-        self._node, self._path = node, node.config.store / "fleet.key"
-        self._trusted: Table[bool] = node.ledger.table("trusted keys", bool)
-        self.heard_tags: Table[HeardTag] = node.ledger.table("heard tags", HeardTag)
+    def __init__(self, db: Database, *, has_remote: bool) -> None:
+        self._db, self._path = db, db.store.folder / "fleet.key"
+        self._trusted: Table[bool] = db.ledger.table("trusted keys", bool)
+        self.heard_tags: Table[HeardTag] = db.ledger.table("heard tags", HeardTag)
         self._private: Ed25519PrivateKey | None = None
         self._lock = threading.Lock()
         # What this store has pushed may come back after an eviction.
-        self._own = {self.public} if node.config.remote else set()
+        self._own = {self.public} if has_remote else set()
         self._refresh()
 
     @property
@@ -66,31 +66,30 @@ class Keys:
 
     def change(self, add: list[str], remove: list[str]) -> None:
         """All of it or none, durably."""
-        node, add, remove = self._node, list(map(key_of, add)), list(map(key_of, remove))
-        with node.ledger.change() as change:
+        db, add, remove = self._db, list(map(key_of, add)), list(map(key_of, remove))
+        with db.ledger.change() as change:
             if unknown := [key for key in remove if key.encode() not in self._trusted]:
                 raise NotFound(f"the key {unknown[0]} is not trusted")
-            if len(node.index.trusted) + len(add) > _MOST_KEYS:
+            if len(db.index.trusted) + len(add) > _MOST_KEYS:
                 raise InvalidInput(f"a store trusts at most {_MOST_KEYS:,} keys")
             for key in add:
                 change.put(self._trusted, key.encode(), True)
-                node.events.emit(change, "trusted", key=key)
+                db.events.emit(change, "trusted", key=key)
             for key in remove:
                 change.delete(self._trusted, key.encode())
-                node.events.emit(change, "distrusted", key=key)
-            left = node.index.trusted.union(add).difference(remove) | self._own
+                db.events.emit(change, "distrusted", key=key)
+            left = db.index.trusted.union(add).difference(remove) | self._own
             for tag, heard in self.heard_tags.scan() if remove else ():
                 if left.isdisjoint(heard.vouchers):
                     change.delete(self.heard_tags, tag)
-                    if node.graph.tags.get(tag) == heard.state:
-                        change.delete(node.graph.tags, tag)
-                        node.events.emit(change, "untagged", tag=tag.decode())
+                    if db.graph.tags.get(tag) == heard.state:
+                        change.delete(db.graph.tags, tag)
+                        db.events.emit(change, "untagged", tag=tag.decode())
             change.afterwards(self._refresh)
-        node.ledger.flush()
+        db.ledger.flush()
 
     def _refresh(self) -> None:
-        self._node.index.trusted = frozenset({"", *self._own, *self.trusted()})
-        self._node.index.doubt()
+        self._db.index.trust(frozenset({*self._own, *self.trusted()}))
 
     def _load(self) -> "Ed25519PrivateKey":
         from cryptography.exceptions import UnsupportedAlgorithm

@@ -4,16 +4,16 @@ import logging
 
 from msgspec.structs import replace
 
-from trajcached.node import Node
+from trajcached.cache.database import Database
 from trajfs import reach
 from trajfs.reach import Ref
 
 _log = logging.getLogger(__name__)
 
 
-def write_off(node: Node, lost: set[bytes]) -> None:
+def write_off(db: Database, lost: set[bytes]) -> None:
     """Blocks. A state that no step can make again stays as it is, and only the lost bytes cannot be read."""
-    store, needs_lost = node.store, dict[bytes, bool]()
+    store, needs_lost = db.store, dict[bytes, bool]()
     lost = {key for key in lost if not store.has_all((key,))}
 
     def is_harmed(roots: list[Ref]) -> bool:
@@ -29,13 +29,13 @@ def write_off(node: Node, lost: set[bytes]) -> None:
             needs_lost.setdefault(stack.pop().key, harmed or ref.key in lost)
         return any(needs_lost[ref.key] for ref in roots)
 
-    for key, record in node.graph.states.scan() if lost else ():
+    for key, record in db.graph.states.scan() if lost else ():
         can_be_made = record.step_key and record.origin in ("step", "remote")
         if can_be_made and not record.evicted and is_harmed(reach.of_state(record.state)):
             _log.warning(
                 "state %s needs bytes that the remote has lost, and is no longer reused", key.hex()[:12]
             )
-            with node.ledger.change() as change:
-                if now := node.graph.states.get(key):
-                    change.put(node.graph.states, key, replace(now, evicted=True))
-                    change.afterwards(node.index.doubt)
+            with db.ledger.change() as change:
+                if now := db.graph.states.get(key):
+                    change.put(db.graph.states, key, replace(now, evicted=True))
+                    change.afterwards(db.index.doubt)

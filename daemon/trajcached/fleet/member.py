@@ -11,7 +11,10 @@ import trio
 
 from trajcache.errors import Forbidden, TrajCacheError, Unavailable
 from trajcache.names import ProvenanceName
-from trajcached.fleet.atlas import Atlas
+from trajcached.base.config import Config
+from trajcached.base.waiting import in_thread
+from trajcached.cache.database import Database
+from trajcached.cache.remote import Remote
 from trajcached.fleet.auto_push import AutoPush
 from trajcached.fleet.bucket import Bucket
 from trajcached.fleet.consulting import AmbiguousTag, Consultation
@@ -19,13 +22,10 @@ from trajcached.fleet.contents import Contents
 from trajcached.fleet.download import Downloads
 from trajcached.fleet.keys import Keys
 from trajcached.fleet.leases import Lease
+from trajcached.fleet.locations import Locations
 from trajcached.fleet.losses import write_off
 from trajcached.fleet.publishing import Publisher
-from trajcached.fleet.shelf import Shelf
-from trajcached.hurry import about_to_wait
-from trajcached.node import Node
-from trajcached.remote import Remote
-from trajcached.waiting import in_thread
+from trajcached.fleet.remote_packs import RemotePacks
 
 _log = logging.getLogger(__name__)
 _FINDERS = 32
@@ -39,25 +39,23 @@ _HANDOVERS = 3
 class Member(Remote):
     is_set = True
 
-    def __init__(self, node: Node, keys: Keys, atlas: Atlas) -> None:
-        self._node, self._keys = node, keys
-        self.bucket = Bucket(node.config.remote)
-        self.shelf = Shelf(self.bucket, atlas)
-        self.contents = Contents(node.store, self.shelf)
-        self.publisher = Publisher(node, keys, self.shelf)
-        self.downloads = Downloads(node.store, node.graph, self.shelf, self.contents)
+    def __init__(self, db: Database, config: Config, keys: Keys, locations: Locations) -> None:
+        self._db, self._config, self._keys = db, config, keys
+        self.bucket = Bucket(config.remote)
+        self.remote = RemotePacks(self.bucket, locations)
+        self.contents = Contents(db.store, self.remote)
+        self.publisher = Publisher(db, keys, self.remote)
+        self.downloads = Downloads(db.store, db.graph, self.remote, self.contents)
         self._auto_push = (
-            AutoPush(node, self.publisher, self.shelf, self.consultation) if node.config.auto_push else None
+            AutoPush(db, self.publisher, self.remote, self.consultation) if config.auto_push else None
         )
-        if self._auto_push:
-            node.index.on_learned = self._auto_push.add_step
         self._finders = ThreadPoolExecutor(_FINDERS, "finder")
         self._finding: dict[object, Future[bool]] = {}
         self._lock = threading.Lock()
         self._leases: set[Lease] = set()
 
     def consultation(self) -> Consultation:
-        return Consultation(self._node, self._keys, self.shelf, self.downloads)
+        return Consultation(self._db, self._keys, self.remote, self.downloads)
 
     def find_step(self, key: bytes) -> bool:
         return self._find(key, lambda asking: asking.step(key))
@@ -68,10 +66,14 @@ class Member(Remote):
     def find_target(self, target: str) -> bool:
         return self._find(target, lambda asking: asking.target(target))
 
+    def learned(self, key: bytes) -> None:
+        if self._auto_push:
+            self._auto_push.add_step(key)
+
     @asynccontextmanager
     async def leasing(self, name: ProvenanceName, reusable: bool = True) -> AsyncIterator[None]:
         """Only a daemon that will push its result takes a lease. It is released however the caller leaves."""
-        lease = Lease(self.bucket, name, self._keys.public, self._node.config.lease_seconds)
+        lease = Lease(self.bucket, name, self._keys.public, self._config.lease_seconds)
         try:
             if reusable:
                 await self._wait_for_turn(lease)
@@ -96,9 +98,8 @@ class Member(Remote):
                 await in_thread(lambda _: self._close(pusher))
 
     def _find(self, subject: object, ask: Callable[[Consultation], None]) -> bool:
-        if self.bucket.trouble or self.shelf.closed.is_set():
+        if self.bucket.trouble or self.remote.closed.is_set():
             return False
-        about_to_wait()
         with self._lock:
             future = self._finding.get(subject) or self._finders.submit(self._consult, subject, ask)
             self._finding[subject] = future
@@ -126,13 +127,13 @@ class Member(Remote):
         return asking.changed
 
     async def _wait_for_turn(self, lease: Lease) -> None:
-        node, name, handovers, pause = self._node, lease.name, 0, 0.05
-        deadline = time.monotonic() + node.config.limits.timeout_seconds
+        db, name, handovers, pause = self._db, lease.name, 0, 0.05
+        deadline = time.monotonic() + self._config.limits.timeout_seconds
         while handovers < _HANDOVERS and not self.bucket.trouble and time.monotonic() < deadline:
             if any(each.name == name and each.is_held for each in self._leases):
                 return
             try:
-                standing = await in_thread(lambda _: lease.look(node.index.trusted, bool(self._auto_push)))
+                standing = await in_thread(lambda _: lease.look(db.index.trusted, bool(self._auto_push)))
             except (Unavailable, Forbidden) as error:
                 _log.warning("realizing %s without a lease: %s", name[:14], error)
                 return
@@ -140,17 +141,17 @@ class Member(Remote):
                 self._leases.add(lease)
             elif standing == "held elsewhere":
                 await trio.sleep(pause)
-                pause = min(1.5 * pause, 1, node.config.lease_seconds / 4)
+                pause = min(1.5 * pause, 1, self._config.lease_seconds / 4)
                 continue
             # The last holder may have finished since this daemon asked.
             await in_thread(lambda _: self.find_name(name))
-            if standing != "handed on" or node.derivations.find(name).derivation:
+            if standing != "handed on" or db.derivations.find(name).derivation:
                 return
             handovers += 1
 
     async def _renew_leases(self) -> None:
         while True:
-            await trio.sleep(self._node.config.lease_seconds / 5)
+            await trio.sleep(self._config.lease_seconds / 5)
             self._leases = {lease for lease in self._leases if lease.is_held}
             # A thread each, so that no renewal queues behind other requests.
             async with trio.open_nursery() as nursery:
@@ -164,7 +165,7 @@ class Member(Remote):
         lost = set(self.contents.lost)
         self.contents.lost -= lost
         try:
-            write_off(self._node, lost)
+            write_off(self._db, lost)
         except TrajCacheError as error:
             _log.error("%s", error)
 
@@ -172,7 +173,7 @@ class Member(Remote):
         if self._auto_push:
             self._auto_push.stop()
         pusher.join(_FAREWELL_SECONDS)
-        self.shelf.closed.set()
+        self.remote.closed.set()
         pusher.join()
         self._finders.shutdown()
-        self.shelf.close()
+        self.remote.close()

@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from trajcache.errors import Damaged, NotFound
 from trajcache.names import ProvenanceName, StateId
-from trajcached import comparison
-from trajcached.calls import step_key
-from trajcached.derivations import Derivation, NameRecord
-from trajcached.fleet import claims
-from trajcached.fleet.claims import NameClaim, StepClaim, TagClaim
+from trajcached.cache import comparison
+from trajcached.cache.database import Database
+from trajcached.cache.derivations import Derivation, NameRecord
+from trajcached.fleet import statements
 from trajcached.fleet.keys import Keys
-from trajcached.fleet.shelf import Shelf
+from trajcached.fleet.remote_packs import RemotePacks
+from trajcached.fleet.statements import NameStatement, StepStatement, TagStatement
 from trajcached.fleet.upload import Upload
-from trajcached.node import Node
-from trajcached.recipes import Plan
+from trajcached.operations.recipes import Recipes, ResolvedRecipe
+from trajcached.operations.targets import Targets
 from trajfs import diff, reach, trees
 from trajfs.objects import Entry
 from trajfs.state import WORKSPACE, WORKSPACE_FOLDERS
@@ -31,51 +31,47 @@ class Consignment:
     holds: ExitStack = field(default_factory=ExitStack)
     state: StateId | None = None
     states: dict[StateId, None] = field(default_factory=dict)
-    steps: dict[bytes, StepClaim] = field(default_factory=dict)
-    names: dict[ProvenanceName, NameClaim] = field(default_factory=dict)
-    tags: list[TagClaim] = field(default_factory=list)
+    steps: dict[bytes, StepStatement] = field(default_factory=dict)
+    names: dict[ProvenanceName, NameStatement] = field(default_factory=dict)
+    tags: list[TagStatement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 class Publisher:
     """Its methods block. The caller closes a consignment's holds."""
 
-    def __init__(self, node: Node, keys: Keys, shelf: Shelf) -> None:
-        self._node, self._keys, self._shelf = node, keys, shelf
+    def __init__(self, db: Database, keys: Keys, remote: RemotePacks) -> None:
+        self._db, self._keys, self._remote = db, keys, remote
 
-    def add_target(self, load: Consignment, text: str) -> None:
-        node = self._node
-        point = node.targets.resolve(text).point
+    def add_target(self, load: Consignment, targets: Targets, text: str) -> None:
+        db = self._db
+        point = targets.resolve(text).point
         if point.parent is not None:
             self._add_state(load, point.parent.record.base)
-            definitions = node.quarantine.toolbox.definitions
-            for step in node.branches.history(point.parent.record, last=point.index):
+            for step in db.branches.history(point.parent.record, last=point.index):
                 if step.action.secrets:
                     load.notes.append(_SECRETS)
                     break
-                receipt = node.index.executions.get(step.execution_id.encode())
-                if step.kind == "exec" and receipt and (definition := definitions.get(step.action.tool)):
-                    self.add_step(
-                        load, step_key(receipt.parent, step.action.digest(), definition, receipt.fingerprint)
-                    )
-        elif text.startswith("p-") and text.encode() not in node.graph.tags:
-            self.add_name(load, node.targets.provenance_name(text))
+                if key := db.index.key_of(step):
+                    self.add_step(load, key)
+        elif text.startswith("p-") and text.encode() not in db.graph.tags:
+            self.add_name(load, targets.provenance_name(text))
         self._add_tag(load, text)
         self._set_state(load, point.state)
 
-    def add_recipe(self, load: Consignment, plan: Plan, base: str) -> None:
-        node, state = self._node, plan.base
+    def add_recipe(self, load: Consignment, recipes: Recipes, plan: ResolvedRecipe, base: str) -> None:
+        db, state = self._db, plan.base
         self._add_state(load, plan.base)
         self._add_tag(load, base)
-        answer = node.recipes.by_name(plan)
+        answer = recipes.by_name(plan)
         hit = answer.derivation
-        keys = node.recipes.step_keys(plan)
+        keys = recipes.step_keys(plan)
         for number, key in enumerate(keys, 1):
-            if not (track := node.index.judge(key, "first", in_recipe=True).track):
+            if not (variant := db.index.judge(key, "first", in_recipe=True).variant):
                 if number == 1 and not hit:
                     raise NotFound("no run of the recipe's first step is recorded; realize it first")
                 break
-            state = track.state
+            state = variant.state
         self._add_chain(load, keys)
         self.add_name(load, plan.whole.name)
         self._set_state(load, hit.state if hit else state)
@@ -83,39 +79,39 @@ class Publisher:
             load.notes.append(f"the recipe is not a hit by name: {answer.reason}")
 
     def add_name(self, load: Consignment, name: ProvenanceName) -> None:
-        record = self._node.derivations.names.get(name.raw) or NameRecord()
+        record = self._db.derivations.names.get(name.raw) or NameRecord()
         chains = tuple(each for each in record.derivations if self._add_derivation(load, each))
         if chains:
-            load.names[name] = NameClaim(NameRecord(chains, record.conflict))
+            load.names[name] = NameStatement(NameRecord(chains, record.conflict))
 
     def add_step(self, load: Consignment, key: bytes) -> None:
         """This store's own runs only: it does not pass on what others have told it."""
-        node = self._node
-        with node.ledger.lock:
-            evidence = node.index.evidence.get(key)
+        db = self._db
+        with db.ledger.lock:
+            evidence = db.index.evidence.get(key)
             if evidence is None or key in load.steps or self.has_secrets(key):
                 return
-            tracks = tuple(track for track in evidence.tracks if not track.origin)
-            receipts = tuple(node.index.execution(track.execution_id) for track in tracks)
+            variants = tuple(variant for variant in evidence.variants if not variant.origin)
+            receipts = tuple(db.index.execution(variant.execution_id) for variant in variants)
             for receipt in receipts:
-                load.holds.enter_context(node.graph.reading.holding(receipt))
-            action = node.index.actions[evidence.action_digest]
-        if tracks or evidence.divergence:
+                load.holds.enter_context(db.graph.reading.holding(receipt))
+            action = db.index.actions[evidence.action_digest]
+        if variants or evidence.divergence:
             candidates = tuple(
                 candidate
-                for track in tracks
-                for candidate in node.recorder.adoption.offered(evidence.parent, track.state)
-                if candidate.state == track.state
+                for variant in variants
+                for candidate in db.adoption.offered(evidence.parent, variant.state)
+                if candidate.state == variant.state
             )
-            own = replace(evidence, tracks=tracks, unreusable="", disputes=())
-            load.steps[key] = StepClaim(action, own, receipts, candidates, ())
-            for track in tracks:
-                self._add_state(load, track.state)
+            own = replace(evidence, variants=variants, unreusable="", disputes=())
+            load.steps[key] = StepStatement(action, own, receipts, candidates, ())
+            for variant in variants:
+                self._add_state(load, variant.state)
 
     def has_secrets(self, key: bytes) -> bool:
         """True also if there is no telling."""
-        evidence = self._node.index.evidence.get(key) if key else None
-        action = evidence and self._node.index.actions.get(evidence.action_digest)
+        evidence = self._db.index.evidence.get(key) if key else None
+        action = evidence and self._db.index.actions.get(evidence.action_digest)
         return not action or bool(action.secrets)
 
     def private_paths(
@@ -125,8 +121,8 @@ class Publisher:
 
         `listed` holds those folders as they were last listed. It is kept up to date, and only changes are given.
         """
-        store, paths, listed = self._node.store, set[bytes](), {} if listed is None else listed
-        for state in filter(lambda state: state.shown, map(self._node.graph.state, load.states)):
+        store, paths, listed = self._db.store, set[bytes](), {} if listed is None else listed
+        for state in filter(lambda state: state.shown, map(self._db.graph.state, load.states)):
             for folder in WORKSPACE_FOLDERS.keys() - {WORKSPACE}:
                 now = trees.lookup(store, state.tree.root, folder)
                 try:
@@ -141,47 +137,47 @@ class Publisher:
     def send(self, load: Consignment, upload: Upload) -> None:
         """Each thing is written after all that it needs."""
         for state_id in load.states:
-            upload.state(self._node.graph.state(state_id))
+            upload.state(self._db.graph.state(state_id))
         steps = []
         for key, step in load.steps.items():
-            roots = [ref for blob in claims.long_outputs(step.receipts) for ref in reach.of_blob(blob)]
+            roots = [ref for blob in statements.long_outputs(step.receipts) for ref in reach.of_blob(blob)]
             steps.append(
-                (claims.step_subject(key), replace(step, packs=tuple(sorted(upload.objects(roots)))))
+                (statements.step_subject(key), replace(step, packs=tuple(sorted(upload.objects(roots)))))
             )
         self._sign(steps)
-        self._sign([(claims.name_subject(name), claim) for name, claim in load.names.items()])
-        self._sign([(claims.tag_subject(claim.tag), claim) for claim in load.tags])
+        self._sign([(statements.name_subject(name), statement) for name, statement in load.names.items()])
+        self._sign([(statements.tag_subject(statement.tag), statement) for statement in load.tags])
 
-    def _sign(self, said: list[tuple[str, claims.C]]) -> None:
-        def put(pair: tuple[str, claims.C]) -> None:
-            envelope = claims.seal(self._keys.private, *pair)
-            self._shelf.bucket.put(f"{pair[0]}/{self._keys.public}", envelope)
+    def _sign(self, said: list[tuple[str, statements.C]]) -> None:
+        def put(pair: tuple[str, statements.C]) -> None:
+            envelope = statements.seal(self._keys.private, *pair)
+            self._remote.bucket.put(f"{pair[0]}/{self._keys.public}", envelope)
 
-        self._shelf.each(put, said)
+        self._remote.each(put, said)
 
     def _add_derivation(self, load: Consignment, derivation: Derivation) -> bool:
-        trusted = self._node.index.trusted.issuperset(derivation.vouchers)
+        trusted = self._db.index.trusted.issuperset(derivation.vouchers)
         whole = trusted and self._add_chain(load, [link.key for link in derivation.links])
         return whole and self._add_state(load, derivation.state)
 
     def _add_chain(self, load: Consignment, keys: list[bytes]) -> bool:
         for key in keys:
             if self.has_secrets(key):
-                if key in self._node.index.evidence and _SECRETS not in load.notes:
+                if key in self._db.index.evidence and _SECRETS not in load.notes:
                     load.notes.append(_SECRETS)
                 return False
             self.add_step(load, key)
         return True
 
     def _add_tag(self, load: Consignment, tag: str) -> None:
-        state = self._node.graph.tags.get(tag.encode()) if tag else None
+        state = self._db.graph.tags.get(tag.encode()) if tag else None
         heard = state and self._keys.heard_tags.get(tag.encode())
         if state and not (heard and heard.state == state) and self._add_state(load, state):
-            load.tags.append(TagClaim(tag, state))
+            load.tags.append(TagStatement(tag, state))
 
     def _add_state(self, load: Consignment, state_id: StateId) -> bool:
-        load.holds.enter_context(self._node.graph.holding(state_id))
-        if self._node.graph.is_present(state_id):
+        load.holds.enter_context(self._db.graph.holding(state_id))
+        if self._db.graph.is_present(state_id):
             load.states[state_id] = None
         return state_id in load.states
 

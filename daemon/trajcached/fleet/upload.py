@@ -12,7 +12,7 @@ from trajcache.errors import Damaged
 from trajcache.names import StateId
 from trajcached.fleet import packs
 from trajcached.fleet.packs import Frame, PackName
-from trajcached.fleet.shelf import Shelf
+from trajcached.fleet.remote_packs import RemotePacks
 from trajfs import reach
 from trajfs.objects import Kind
 from trajfs.reach import Ref
@@ -49,11 +49,16 @@ class Upload:
     def __init__(
         self,
         store: Store,
-        shelf: Shelf,
+        remote: RemotePacks,
         progress: Callable[[int], None] = lambda _: None,
         again: bool = False,
     ) -> None:
-        self._store, self._shelf, self._atlas, self._progress = store, shelf, shelf.atlas, progress
+        self._store, self._remote, self._locations, self._progress = (
+            store,
+            remote,
+            remote.locations,
+            progress,
+        )
         self._again = again
         self._sound: set[PackName] = set()
         self._unsound: set[PackName] = set()
@@ -68,7 +73,7 @@ class Upload:
         """The caller holds it."""
         if state.id not in self._states:
             if self._again or not self._is_there(state.id):
-                self._shelf.put_manifest(state, self.objects(reach.of_state(state)))
+                self._remote.put_manifest(state, self.objects(reach.of_state(state)))
             self._states.add(state.id)
 
     def objects(self, roots: list[Ref]) -> set[PackName]:
@@ -86,7 +91,7 @@ class Upload:
 
     def _is_there(self, state_id: StateId) -> bool:
         with suppress(Damaged):
-            if found := self._shelf.manifest(state_id):
+            if found := self._remote.manifest(state_id):
                 return self._are_sound(self._closure(found[1]))
         return False
 
@@ -97,7 +102,7 @@ class Upload:
             if key in seen:
                 return False
             seen.add(key)
-            places = self._atlas.places(key) if self._atlas.has(key) else ()
+            places = self._locations.places(key) if self._locations.has(key) else ()
             holders = [name for name, _ in places if self._may_rely_on(name)]
             if holders and shipment.needs.isdisjoint(holders):
                 shipment.needs.add(holders[0])
@@ -119,29 +124,31 @@ class Upload:
     def _survey(self) -> bool:
         """Learn what other machines, or a push that failed, have sent. Says whether there was anything."""
         self._surveyed = True
-        listed = filter(PackName.spelling.fullmatch, self._shelf.bucket.names(packs.LARGE_PACKS, "read"))
-        new = [name for name in map(PackName, islice(listed, _MOST_SURVEYED)) if not self._atlas.knows(name)]
-        self._shelf.learn(new, lenient=True)
+        listed = filter(PackName.spelling.fullmatch, self._remote.bucket.names(packs.LARGE_PACKS, "read"))
+        new = [
+            name for name in map(PackName, islice(listed, _MOST_SURVEYED)) if not self._locations.knows(name)
+        ]
+        self._remote.learn(new, lenient=True)
         return bool(new)
 
     def _closure(self, names: Iterable[PackName]) -> set[PackName]:
         found: set[PackName] = set()
         while new := set(names) - found:
-            self._shelf.learn(new - self._unsound, lenient=True)
+            self._remote.learn(new - self._unsound, lenient=True)
             found |= new
             names = [need for name in new for need in self._needs(name)]
         return found
 
     def _needs(self, name: PackName) -> list[PackName]:
-        return list(map(PackName, self._atlas.index(name).needs)) if self._atlas.knows(name) else []
+        return list(map(PackName, self._locations.index(name).needs)) if self._locations.knows(name) else []
 
     def _are_sound(self, closure: set[PackName]) -> bool:
         """Whether the packs are all there at their full size. One that is not spoils those that need it."""
         unasked = list(closure - self._sound - self._unsound)
-        sizes = self._shelf.each(lambda name: self._shelf.bucket.size(name.path), unasked)
+        sizes = self._remote.each(lambda name: self._remote.bucket.size(name.path), unasked)
         answers = zip(unasked, sizes, strict=True)
         self._unsound.update(
-            name for name, size in answers if size != name.size or not self._atlas.knows(name)
+            name for name, size in answers if size != name.size or not self._locations.knows(name)
         )
         spoilt = closure & self._unsound
         while spoilt:
@@ -167,7 +174,7 @@ class Upload:
         finally:
             packers.shutdown(cancel_futures=True)
             # Once for all packs, because each commit waits for the disk. After a crash, a survey finds them.
-            self._atlas.add(heads.items(), supersede=self._again or self._gathering)
+            self._locations.add(heads.items(), supersede=self._again or self._gathering)
         self._sound.update(heads)
         self._unsound.difference_update(heads)
         return set(heads)
@@ -189,7 +196,7 @@ class Upload:
 
     def _frames(self, keys: list[bytes]) -> Iterator[Frame]:
         for group in packs.grouped((key, self._read(key)) for key in keys):
-            self._shelf.check_open()
+            self._remote.check_open()
             yield packs.make_frame(group)
 
     def _put(
@@ -197,7 +204,7 @@ class Upload:
     ) -> int:
         """Sends one pack, adds its index to `heads`, and gives its size."""
         name, data = packs.make_pack(needs, metadata, chunks)
-        self._shelf.bucket.put(name.path, data, "transfer" if name.is_large else "read")
+        self._remote.bucket.put(name.path, data, "transfer" if name.is_large else "read")
         heads[name] = data[: name.index_size]
         return name.size
 

@@ -1,5 +1,5 @@
 """What callers record about rollouts, and the export of history.
 
 `book` stores records, `verifiers` makes them by running commands, and `export` shows the store to the
-Bundle library. `service` is the gRPC layer.
+Bundle library.
 """

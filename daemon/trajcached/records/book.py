@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -21,9 +20,10 @@ from trajcache.records import (
     VerifierResult,
     citations,
 )
-from trajcached.branches import Branch, Branches
-from trajcached.events import Events
-from trajcached.ledger import Change, Ledger, Table, number_key
+from trajcached.base import clock
+from trajcached.tables.branches import Branch, Branches
+from trajcached.tables.events import Events
+from trajcached.tables.ledger import Change, Ledger, Table, number_key
 
 _ID = re.compile(f"{RECORD_PREFIX}[0-9a-f]{{24}}")
 _DOMAIN = b"authority domain"
@@ -181,7 +181,7 @@ class RecordBook:
         if isinstance(body, Reward):
             record = branch.record
             ended = (
-                branch.released_ns(time.time_ns()) or _mark(record.id, b"ends", record.length) in self._keys
+                branch.released_ns(clock.now_ns()) or _mark(record.id, b"ends", record.length) in self._keys
             )
             return replace(
                 body, per_step=names_step, timing=body.timing or ("retrospective" if ended else "online")

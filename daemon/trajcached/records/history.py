@@ -1,6 +1,5 @@
 """The store, as the Bundle library reads it."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
@@ -12,13 +11,14 @@ from trajcache.errors import Damaged, NotFound, Unavailable
 from trajcache.history import BranchRecord, Execution, Output, Step
 from trajcache.names import BranchId, StateId
 from trajcache.records import Record
-from trajcached.branch_rollout import PrivateFolder
-from trajcached.branches import Branch, Branches
-from trajcached.calls import Calls
-from trajcached.graph import Graph
-from trajcached.index import Index
-from trajcached.outputs import read_output
+from trajcached.base import clock
+from trajcached.cache.calls import Calls
+from trajcached.cache.index import Index
+from trajcached.cache.outputs import read_output
+from trajcached.execution.branch_rollout import PrivateFolder
 from trajcached.records.book import RecordBook
+from trajcached.tables.branches import Branch, Branches
+from trajcached.tables.graph import Graph
 from trajfs import diff, entropy
 from trajfs.store import Store
 
@@ -130,5 +130,8 @@ class StoredHistory:
             return None
 
 
+HistoryReader = Callable[[Callable[[], bool]], StoredHistory]
+
+
 def _public(branch: Branch) -> BranchRecord:
-    return replace(branch.record, released_ns=branch.released_ns(time.time_ns()))
+    return replace(branch.record, released_ns=branch.released_ns(clock.now_ns()))

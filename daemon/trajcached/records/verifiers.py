@@ -1,4 +1,6 @@
-"""From a verifier's execution to its result."""
+"""Runs a verifier on a step of a rollout, and records its result."""
+
+from msgspec.structs import replace
 
 from trajcache.actions import Action
 from trajcache.bundle.credentials import Scrubber
@@ -6,10 +8,42 @@ from trajcache.bundle.hashed_secrets import HashedSecrets
 from trajcache.bundle.step_nodes import MAX_STREAM_BYTES
 from trajcache.bundle.values import shortened
 from trajcache.history import BranchRecord, Execution
-from trajcache.records import Verdict, VerifierRun
-from trajcached.records.history import StoredHistory
+from trajcache.records import Record, Verdict, VerifierResult, VerifierRun
+from trajcached.base.waiting import in_thread
+from trajcached.cache.calls import Call
+from trajcached.execution.engine import Engine
+from trajcached.operations.rollouts import Rollouts
+from trajcached.operations.targets import Target
+from trajcached.records.book import Place, RecordBook, step_of
+from trajcached.records.history import HistoryReader, StoredHistory
+from trajcached.tables.branches import Branches
 
 _CANNOT_RUN = 126  # From here up, the shell could not run the command, or a signal ended it.
+
+
+class Verifiers:
+    def __init__(
+        self, branches: Branches, book: RecordBook, engine: Engine, rollouts: Rollouts, history: HistoryReader
+    ) -> None:
+        self._branches, self._book, self._read_history = branches, book, history
+        self._engine, self._rollouts = engine, rollouts
+
+    async def run(self, place: Place, call: Call, result: VerifierResult, supersedes: str) -> Record:
+        """`result` has all but its status and its run."""
+        if supersedes:
+            self._book.check_replaceable(place.branch, "verifier_result", supersedes)
+        # The step is fixed now: the branch may move on while the verifier runs.
+        branch = self._branches.get(place.branch)
+        step = step_of(branch, place.step, result)
+        fork = Target(self._branches.point(branch, step))
+        outcome, throwaway = await self._rollouts.exec(fork, call, self._engine.transcript(call.secrets))
+
+        def record(_: object) -> Record:
+            run = run_of(self._read_history(lambda: True), throwaway.record, call.action, outcome.execution)
+            judged = replace(result, status=verdict_of(outcome.execution), run=run)
+            return self._book.add(Place(place.branch, str(step)), judged, supersedes)
+
+        return await in_thread(record)
 
 
 def verdict_of(execution: Execution) -> Verdict:

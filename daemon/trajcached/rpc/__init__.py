@@ -1,1 +1,1 @@
-"""The gRPC layer: it turns messages into calls on a Node, and results and errors back into messages."""
+"""The gRPC layer: it turns messages into calls on the daemon's parts, and results and errors back into messages."""

@@ -11,7 +11,6 @@ import outcome
 import trio
 
 from trajcache.errors import Unavailable
-from trajcached.hurry import about_to_wait
 
 T = TypeVar("T")
 Emit = Callable[[Any], None]
@@ -104,7 +103,6 @@ class Caller:
         self._lock = threading.Lock()
 
     def follow(self, work: Callable[[Emit], Awaitable[T]]) -> Job[T]:
-        about_to_wait()
         job: Job[T] = Job()
         if not self._is_watched:
             self._is_watched = True

@@ -13,7 +13,7 @@ import grpc
 
 from trajcache.errors import InvalidInput, TrajCacheError
 from trajcache.text import documents
-from trajcached.config import Config
+from trajcached.base.config import Config
 from trajcached.sandbox.host import survey
 
 T = TypeVar("T")

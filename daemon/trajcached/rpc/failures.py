@@ -1,11 +1,8 @@
 """Errors as gRPC statuses."""
 
 import errno
-import inspect
 import logging
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
-from typing import Any
+from typing import NoReturn
 
 import grpc
 
@@ -27,35 +24,8 @@ def failure_of(error: Exception) -> pb.Failure:
     return pb.Failure(code=error.code, message=message)
 
 
-def exposed(*servicers: object) -> Any:
-    """The servicers' RPC methods as one object, each ending with a status when it raises."""
-    methods = {
-        name: _guarded(method)
-        for servicer in servicers
-        for name, method in inspect.getmembers(servicer, inspect.ismethod)
-        if name[0].isupper()
-    }
-    return SimpleNamespace(**methods)
-
-
-def _abort(context: grpc.ServicerContext, error: Exception) -> None:
+def abort(context: grpc.ServicerContext, error: Exception) -> NoReturn:
     if isinstance(error, grpc.RpcError):
         raise error  # the client has gone
     failure = failure_of(error)
     context.abort(grpc.StatusCode[failure.code], failure.message)
-
-
-def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
-    def unary(request: object, context: grpc.ServicerContext) -> Any:
-        try:
-            return method(request, context)
-        except Exception as error:
-            _abort(context, error)
-
-    def streaming(request: object, context: grpc.ServicerContext) -> Iterator[Any]:
-        try:
-            yield from method(request, context)
-        except Exception as error:
-            _abort(context, error)
-
-    return streaming if inspect.isgeneratorfunction(method) else unary

@@ -4,9 +4,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 import grpc
 
@@ -14,21 +13,24 @@ from trajcache import wire
 from trajcache.errors import InvalidInput, LimitExceeded, NotFound
 from trajcache.names import StateId
 from trajcache.v1 import trajcache_pb2 as pb
-from trajcached.comparison import shown_path
-from trajcached.imports import ImportOrder
-from trajcached.outputs import stream_output
-from trajcached.records.export import export_history
+from trajcached.cache.comparison import shown_path
+from trajcached.cache.outputs import stream_output
+from trajcached.execution.uploads import Upload
+from trajcached.operations.imports import ImportOrder
 from trajcached.rpc.bridge import Emit
-from trajcached.rpc.messages import CallGroup, host_path, in_batches, taken_result
-from trajcached.uploads import Upload
+from trajcached.rpc.messages import CallGroup, host_path, in_batches, taken_result, to_the_last
 from trajfs import blobs, diff, exporting, trees
 from trajfs.objects import Entry
 from trajfs.state import State
 
-R = TypeVar("R", pb.ImportRequest, pb.PutFilesRequest)
-
 _PROGRESS_SECONDS = 0.1
 _EMPTY_TAR = bytes(1024)
+_HISTORY_FORMATS = {
+    pb.EXPORT_FORMAT_BUNDLE: "bundle",
+    pb.EXPORT_FORMAT_EPISODE: "episode",
+    pb.EXPORT_FORMAT_ATIF: "atif",
+    pb.EXPORT_FORMAT_CHAT: "chat",
+}
 
 
 class FileCalls(CallGroup):
@@ -45,20 +47,20 @@ class FileCalls(CallGroup):
                 case "reference":
                     source = first.reference
                 case "target":
-                    source = self.node.targets.resolve(first.target).state
+                    source = self.parts.targets.resolve(first.target).state
                 case _:
-                    file = cleanup.enter_context(tempfile.NamedTemporaryFile(dir=self.node.scratch))
-                    for request in _to_the_last(first, requests):
+                    file = cleanup.enter_context(tempfile.NamedTemporaryFile(dir=self.parts.scratch))
+                    for request in to_the_last(first, requests):
                         self._spool(file, request.data)
                     file.write(b"" if file.tell() else _EMPTY_TAR)
                     file.flush()
                     source, label = Path(file.name), "the upload"
             regions = {region.path: region.policy for region in first.entropy}
             order = ImportOrder(source, first.rootfs, first.ignore_times, regions, first.tag, label)
-            job = self.caller(context).follow(lambda emit: self.node.imports.run(order, _now_and_then(emit)))
+            job = self.caller(context).follow(lambda emit: self.parts.imports.run(order, _now_and_then(emit)))
             yield from job
         state_id, pinned = job.result
-        listing = self.node.graph.state(state_id).tree.root.listing
+        listing = self.parts.graph.state(state_id).tree.root.listing
         assert listing is not None
         yield pb.ImportResponse(
             entries=listing.entries,
@@ -72,11 +74,11 @@ class FileCalls(CallGroup):
         self, requests: Iterator[pb.PutFilesRequest], context: grpc.ServicerContext
     ) -> pb.PutFilesResponse:
         first = next(requests, None) or pb.PutFilesRequest()
-        target = self.node.targets.resolve(first.target)
+        target = self.parts.targets.resolve(first.target)
         # Everything is received first, so that a slow or vanishing client never holds a branch half-written.
-        with tempfile.SpooledTemporaryFile(wire.PIECE_BYTES, dir=str(self.node.scratch)) as spool:
+        with tempfile.SpooledTemporaryFile(wire.PIECE_BYTES, dir=str(self.parts.scratch)) as spool:
             headers: list[tuple[pb.FileInfo, int]] = []
-            for request in _to_the_last(first, requests):
+            for request in to_the_last(first, requests):
                 for piece in request.pieces:
                     if piece.HasField("file"):
                         header = pb.FileInfo()
@@ -90,7 +92,7 @@ class FileCalls(CallGroup):
                 _upload(header, _slice(spool, start, end))
                 for (header, start), end in zip(headers, ends, strict=False)
             )
-            taken = self.caller(context).wait(lambda: self.node.rollouts.put(target, uploads))
+            taken = self.caller(context).wait(lambda: self.parts.rollouts.put(target, uploads))
         return pb.PutFilesResponse(result=taken_result(taken))
 
     def GetFiles(
@@ -98,7 +100,7 @@ class FileCalls(CallGroup):
     ) -> Iterator[pb.GetFilesResponse]:
         with self._readable(request.target, context, contents=not request.list_only) as state:
             path = state.locate(request.path) if request.path else state.shown
-            _, entry = trees.resolve(self.node.store, state.tree.root, path)
+            _, entry = trees.resolve(self.parts.store, state.tree.root, path)
             if entry is None:
                 raise NotFound(f"{trees.show(request.path)} is not in {request.target}")
             depth = request.depth if request.HasField("depth") else None
@@ -117,28 +119,37 @@ class FileCalls(CallGroup):
                     new=_file_info(b"", change.new) if change.new else None,
                     times_only=not change.in_content,
                 )
-                for change in diff.changes(self.node.store, old.tree.root, new.tree.root)
+                for change in diff.changes(self.parts.store, old.tree.root, new.tree.root)
                 if change.in_content or (request.times and change.in_mtime)
             )
             for batch in in_batches(changes):
                 yield pb.DiffResponse(changes=batch)
 
     def Export(self, request: pb.ExportRequest, context: grpc.ServicerContext) -> Iterator[pb.ExportResponse]:
-        store = self.node.store
+        store = self.parts.store
         with ExitStack() as cleanup:
             match request.format:
                 case pb.EXPORT_FORMAT_UNSPECIFIED | pb.EXPORT_FORMAT_TAR | pb.EXPORT_FORMAT_OCI:
                     write = exporting.oci if request.format == pb.EXPORT_FORMAT_OCI else exporting.tar
                     pieces = write(store, cleanup.enter_context(self._readable(request.target, context)))
                 case pb.EXPORT_FORMAT_STDOUT | pb.EXPORT_FORMAT_STDERR:
-                    execution = self.node.index.executions.get(request.target.encode()[:64] or b"?")
+                    execution = self.parts.index.executions.get(request.target.encode()[:64] or b"?")
                     if execution is None:
                         raise NotFound(f"no execution has the id {request.target[:64]!r}")
-                    cleanup.enter_context(self.node.graph.reading.holding(execution))
+                    cleanup.enter_context(self.parts.graph.reading.holding(execution))
                     is_stdout = request.format == pb.EXPORT_FORMAT_STDOUT
                     pieces = stream_output(store, execution.stdout if is_stdout else execution.stderr)
+                case number if number in _HISTORY_FORMATS:
+                    pieces = self.parts.exporter.export(
+                        request.target,
+                        _HISTORY_FORMATS[number],
+                        request.rights,
+                        context.is_active,
+                        tree=request.tree,
+                        reconstruct_views=request.reconstruct_views,
+                    )
                 case _:
-                    pieces = export_history(self.node, request, context.is_active)
+                    raise InvalidInput(f"{request.format} is not an export format")
             for piece in pieces:
                 for at in range(0, len(piece), 2 * wire.PIECE_BYTES):
                     yield pb.ExportResponse(data=piece[at : at + 2 * wire.PIECE_BYTES])
@@ -147,18 +158,18 @@ class FileCalls(CallGroup):
     def _readable(
         self, text: str, context: grpc.ServicerContext, *, contents: bool = True
     ) -> Iterator[State]:
-        node, target = self.node, self.node.targets.resolve(text)
-        state_id = (target.branch and node.rollouts.files_now(target.branch)) or target.state
-        with node.graph.holding(state_id):
-            record = node.graph.record(state_id)
+        parts, target = self.parts, self.parts.targets.resolve(text)
+        state_id = (target.branch and parts.rollouts.files_now(target.branch)) or target.state
+        with parts.graph.holding(state_id):
+            record = parts.graph.record(state_id)
             if contents and record.evicted:
-                self.caller(context).wait(lambda: node.engine.make_present(state_id))
+                self.caller(context).wait(lambda: parts.engine.make_present(state_id))
             yield record.state
 
     def _pieces(
         self, path: bytes, entry: Entry, depth: int | None, list_only: bool
     ) -> Iterator[pb.FilePiece]:
-        store, stack = self.node.store, [(path, entry, 0)]
+        store, stack = self.parts.store, [(path, entry, 0)]
         while stack:
             path, entry, level = stack.pop()
             data = blobs.stream(store, entry.blob) if entry.blob and not list_only else iter(())
@@ -169,17 +180,9 @@ class FileCalls(CallGroup):
                 stack += [(trees.join(path, name), child, level + 1) for name, child in inside]
 
     def _spool(self, file: IO[bytes], data: bytes) -> None:
-        if file.tell() + len(data) > (most := self.node.config.limits.written_bytes):
+        if file.tell() + len(data) > (most := self.parts.config.limits.written_bytes):
             raise LimitExceeded(f"the upload is larger than limits.written_bytes, which is {most}")
         file.write(data)
-
-
-def _to_the_last(first: R, rest: Iterator[R]) -> Iterator[R]:
-    for request in chain([first], rest):
-        yield request
-        if request.last:
-            return
-    raise InvalidInput("the upload ended without a request that sets `last`")
 
 
 def _now_and_then(emit: Emit) -> Callable[[int, int], None]:

@@ -13,7 +13,7 @@ Handler = Any
 # What is not listed is for the Unix socket alone, so a new call starts out closed.
 OPEN_CALLS = {
     "trajcache.v1.TrajCacheService": (
-        "Import Name Lookup BatchLookup Realize Branch Exec Pipe Release PutFiles GetFiles Diff Export "
+        "Import Name Lookup BatchLookup Realize Branch Exec Step Pipe Release PutFiles GetFiles Diff Export "
         "Interrupt "
         "Describe Log ListBranches Tag ListTags GetTools Verify Quarantine Watch"
     ),

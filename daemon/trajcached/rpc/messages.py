@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,23 +11,25 @@ from google.protobuf.message import Message
 
 from trajcache import wire
 from trajcache.actions import Reuse
-from trajcache.errors import Forbidden, InvalidInput, LimitExceeded, Refused, Unavailable
+from trajcache.errors import Forbidden, InvalidInput, LimitExceeded, Unavailable
 from trajcache.history import Execution, Status
 from trajcache.v1 import trajcache_pb2 as pb
-from trajcached.calls import Call
-from trajcached.node import Node
-from trajcached.recipes import Plan
-from trajcached.rollouts import Taken
+from trajcache.v1.fleet_pb2 import AttachMemoryRequest
+from trajcached.cache.calls import Call
+from trajcached.operations.recipes import ResolvedRecipe
+from trajcached.operations.rollouts import Taken
 from trajcached.rpc.bridge import STOPPING, Bridge, Caller
+from trajcached.rpc.parts import Parts
 
+R = TypeVar("R", pb.ImportRequest, pb.PutFilesRequest, AttachMemoryRequest)
 M = TypeVar("M", bound=Message)
 
 
 class CallGroup:
     """RPC methods are capitalized, run in gRPC's threads, and are generators if they stream their response."""
 
-    def __init__(self, node: Node, bridge: Bridge) -> None:
-        self.node, self.bridge = node, bridge
+    def __init__(self, parts: Parts, bridge: Bridge) -> None:
+        self.parts, self.bridge = parts, bridge
 
     def caller(self, context: grpc.ServicerContext) -> Caller:
         return Caller(self.bridge, context)
@@ -37,29 +40,18 @@ class CallGroup:
 
     def call_of(self, message: pb.Action, reuse: Reuse | None, runtime: str = "") -> Call:
         secrets = {each.name.decode(errors="replace"): each.value for each in message.secrets}
-        action = wire.action_of(message, self.node.calls.hash_secrets(secrets) if secrets else {})
-        return self.node.calls.prepare(action, reuse, secrets, runtime)
+        action = wire.action_of(message, self.parts.calls.hash_secrets(secrets) if secrets else {})
+        return self.parts.calls.prepare(action, reuse, secrets, runtime)
 
-    def plan_of(self, recipe: pb.Recipe) -> Plan:
-        node, reuse, calls, asked = self.node, reuse_of(recipe.reuse), [], []
-        if len(recipe.steps) > (most := node.config.limits.recipe_steps):
+    def resolved_recipe(self, recipe: pb.Recipe) -> ResolvedRecipe:
+        if len(recipe.steps) > (most := self.parts.config.limits.recipe_steps):
             raise LimitExceeded(
                 f"the recipe has {len(recipe.steps)} steps, and limits.recipe_steps is {most}"
             )
-        toolbox = node.quarantine.toolbox
-        for number, step in enumerate(recipe.steps, 1):
-            try:
-                asked.append(reuse_of(step.reuse) or reuse)
-                calls.append(self.call_of(step.action, asked[-1]))
-            except (InvalidInput, LimitExceeded) as error:
-                raise type(error)(f"step {number}: {error}") from None
-        point = node.targets.resolve(recipe.base).point
-        if point.live_since is not None:
-            raise Refused(
-                f"{recipe.base} has running processes, which a recipe cannot start from; "
-                f"use the state {point.state[:12]} for its files alone"
-            )
-        return Plan(point.state, node.engine.fingerprint(point.state), calls, asked, reuse, toolbox)
+        reuse = reuse_of(recipe.reuse)
+        asked = ((step.action, reuse_of(step.reuse) or reuse) for step in recipe.steps)
+        steps = ((self.call_of(action, setting), setting) for action, setting in asked)
+        return self.parts.recipes.resolve(recipe.base, steps, reuse)
 
 
 def reuse_of(number: "pb.Reuse.ValueType") -> Reuse | None:
@@ -101,6 +93,14 @@ def taken_result(taken: Taken) -> pb.StepResult:
     result = step_result(outcome.execution, outcome.status, outcome.reason)
     result.branch, result.index, result.live = branch.record.id, branch.record.length, outcome.live
     return result
+
+
+def to_the_last(first: R, rest: Iterator[R]) -> Iterator[R]:
+    for request in chain([first], rest):
+        yield request
+        if request.last:
+            return
+    raise InvalidInput("the upload ended without a request that sets `last`")
 
 
 def in_batches(messages: Iterable[M]) -> Iterator[list[M]]:

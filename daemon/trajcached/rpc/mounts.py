@@ -8,19 +8,19 @@ import grpc
 from trajcache import wire
 from trajcache.errors import InvalidInput
 from trajcache.v1 import trajcache_pb2 as pb
-from trajcached.graph import check_tag
+from trajcached.operations.user_mounts import ExternalStep, UserMount
 from trajcached.rpc.messages import CallGroup, host_path, require_local
 from trajcached.sandbox import Finish
-from trajcached.user_mounts import ExternalStep, UserMount
+from trajcached.tables.graph import check_tag
 
 
 class MountCalls(CallGroup):
     def Mount(self, request: pb.MountRequest, context: grpc.ServicerContext) -> pb.MountResponse:
         require_local(context)
-        target = self.node.targets.resolve(request.target)
+        target = self.parts.targets.resolve(request.target)
         path = self._mount_point(request.host_path, context) if request.host_path else None
         owner = (request.uid, request.gid)
-        mounted = self.caller(context).wait(lambda: self.node.user_mounts.mount(target, path, owner))
+        mounted = self.caller(context).wait(lambda: self.parts.user_mounts.mount(target, path, owner))
         return pb.MountResponse(mount=self._info(mounted))
 
     def Commit(self, request: pb.CommitRequest, context: grpc.ServicerContext) -> pb.CommitResponse:
@@ -29,27 +29,27 @@ class MountCalls(CallGroup):
             check_tag(request.tag)
         step = self._external(request.step) if request.HasField("step") else None
         state, reason = self.caller(context).wait(
-            lambda: self.node.user_mounts.commit(path, step, request.tag)
+            lambda: self.parts.user_mounts.commit(path, step, request.tag)
         )
         if request.tag:
-            self.node.tag(request.tag, state)
+            self.parts.labels.tag_present(request.tag, state)
         return pb.CommitResponse(state=state, content=state.content, reason=reason)
 
     def Unmount(self, request: pb.UnmountRequest, context: grpc.ServicerContext) -> pb.UnmountResponse:
         path = self._mount_point(request.host_path, context)
-        self.caller(context).wait(lambda: self.node.user_mounts.unmount(path, discard=request.discard))
+        self.caller(context).wait(lambda: self.parts.user_mounts.unmount(path, discard=request.discard))
         return pb.UnmountResponse()
 
     def ListMounts(
         self, request: pb.ListMountsRequest, context: grpc.ServicerContext
     ) -> pb.ListMountsResponse:
         require_local(context)
-        return pb.ListMountsResponse(mounts=map(self._info, list(self.node.user_mounts.by_path.values())))
+        return pb.ListMountsResponse(mounts=map(self._info, list(self.parts.user_mounts.by_path.values())))
 
     def _mount_point(self, raw: bytes, context: grpc.ServicerContext) -> Path:
         path = host_path(raw, context)
         # A known mount is not looked at, since its server may be gone.
-        return path if path in self.node.user_mounts.by_path else Path(os.path.realpath(path))
+        return path if path in self.parts.user_mounts.by_path else Path(os.path.realpath(path))
 
     def _external(self, step: pb.ExternalStep) -> ExternalStep:
         if not step.runtime:

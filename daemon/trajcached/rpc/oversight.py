@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 import grpc
 
-from trajcache.errors import InvalidInput, NotFound
+from trajcache.errors import InvalidInput
 from trajcache.v1 import trajcache_pb2 as pb
-from trajcached.audit import Check
-from trajcached.calls import step_key
-from trajcached.graph import NAME_LIKE
+from trajcached.operations.audit import Check
 from trajcached.rpc.bridge import Emit
 from trajcached.rpc.messages import CallGroup
 
@@ -21,16 +19,16 @@ _EVENTS_PER_RESPONSE = 500
 
 class OversightCalls(CallGroup):
     def GetTools(self, request: pb.GetToolsRequest, context: grpc.ServicerContext) -> pb.GetToolsResponse:
-        toolbox = self.node.quarantine.toolbox
+        toolbox = self.parts.quarantine.toolbox
         return pb.GetToolsResponse(annotations_json=toolbox.to_json(), quarantined=sorted(toolbox.distrusted))
 
     def Verify(self, request: pb.VerifyRequest, context: grpc.ServicerContext) -> Iterator[pb.VerifyResponse]:
-        auditor = self.node.auditor
-        plan = self.plan_of(request.recipe) if request.HasField("recipe") else None
+        auditor = self.parts.auditor
+        plan = self.resolved_recipe(request.recipe) if request.HasField("recipe") else None
         if plan:
-            keys = self.node.recipes.step_keys(plan)
+            keys = self.parts.recipes.step_keys(plan)
         elif request.target:
-            keys = self._keys_of(request.target)
+            keys = auditor.keys_of(request.target)
         else:
             keys = auditor.sample_keys(request.sample or _DEFAULT_SAMPLE)
 
@@ -46,10 +44,8 @@ class OversightCalls(CallGroup):
     def Quarantine(
         self, request: pb.QuarantineRequest, context: grpc.ServicerContext
     ) -> pb.QuarantineResponse:
-        quarantine = self.node.quarantine
-        with self.node.ledger.change() as change:
-            for tool in set(request.lift):
-                quarantine.lift(change, tool)
+        quarantine = self.parts.quarantine
+        quarantine.lift(set(request.lift))
         return pb.QuarantineResponse(
             tools=[
                 pb.QuarantinedTool(tool=each.tool, report=each.report, time_ns=each.time_ns)
@@ -58,7 +54,7 @@ class OversightCalls(CallGroup):
         )
 
     def Watch(self, request: pb.WatchRequest, context: grpc.ServicerContext) -> Iterator[pb.WatchResponse]:
-        log, cursor, end = self.node.events, request.after, self.node.ledger.sequence
+        log, cursor, end = self.parts.events, request.after, self.parts.ledger.sequence
         if cursor > end:
             raise InvalidInput(
                 f"the cursor {cursor} is past the newest event, {end}; is it from another store?"
@@ -85,28 +81,8 @@ class OversightCalls(CallGroup):
                     waker.wait()
 
     def Shutdown(self, request: pb.ShutdownRequest, context: grpc.ServicerContext) -> pb.ShutdownResponse:
-        self.bridge.token.run_sync_soon(self.node.stopping.set)
+        self.bridge.token.run_sync_soon(self.parts.stopping.set)
         return pb.ShutdownResponse(pid=os.getpid())
-
-    def _keys_of(self, text: str) -> list[bytes]:
-        node = self.node
-        if text.startswith("p-") and NAME_LIKE.fullmatch(text):
-            record = node.derivations.names.get(node.targets.provenance_name(text).raw)
-            if record is None:
-                raise NotFound(f"nothing has been realized under {text}")
-            return [link.key for derivation in record.derivations for link in derivation.links]
-        point = node.targets.resolve(text).point
-        if point.parent is None:
-            return node.graph.step_keys(point.state)
-        keys = []
-        for step in node.branches.history(point.parent.record, last=point.index):
-            if step.kind == "exec" and step.action.tool in node.quarantine.toolbox.tools:
-                execution = node.index.execution(step.execution_id)
-                definition = node.quarantine.toolbox.definitions[step.action.tool]
-                keys.append(
-                    step_key(execution.parent, step.action.digest(), definition, execution.fingerprint)
-                )
-        return keys
 
 
 def _verify_response(check: Check) -> pb.VerifyResponse:

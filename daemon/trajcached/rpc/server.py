@@ -1,5 +1,6 @@
 """The gRPC servers: one on the Unix socket, and one behind TLS and a gate if TCP is asked for."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -9,33 +10,53 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from trajcache.errors import Refused
-from trajcache.v1 import trajcache_pb2, trajcache_pb2_grpc
+from trajcache.v1 import (
+    admin_pb2_grpc,
+    fleet_pb2_grpc,
+    records_pb2_grpc,
+    space_pb2_grpc,
+    trajcache_pb2_grpc,
+)
 from trajcache.wire import MAX_MESSAGE_BYTES
-from trajcached.admin import service as admin
-from trajcached.admin.monitor import Monitor
-from trajcached.claims import Listener
-from trajcached.fleet import service as fleet
-from trajcached.node import Node
-from trajcached.records import service as records
+from trajcached.base.listener import Listener
+from trajcached.base.waiting import in_thread
+from trajcached.rpc.admin import AdminCalls
 from trajcached.rpc.bridge import Bridge
 from trajcached.rpc.catalog import CatalogCalls
-from trajcached.rpc.failures import exposed
 from trajcached.rpc.files import FileCalls
+from trajcached.rpc.fleet import FleetCalls
 from trajcached.rpc.gate import Gate
+from trajcached.rpc.handlers import exposed
 from trajcached.rpc.mounts import MountCalls
 from trajcached.rpc.oversight import OversightCalls
+from trajcached.rpc.parts import Parts
 from trajcached.rpc.pipe import PipeCalls
+from trajcached.rpc.records import RecordCalls
+from trajcached.rpc.space import SpaceCalls
 from trajcached.rpc.steps import StepCalls
-from trajcached.space import service as space
-from trajcached.waiting import in_thread
 
 if TYPE_CHECKING:
     from trajcached.rpc.credentials import Credentials
 
 # Every open stream and every waiting caller holds a thread. They are made as they are needed.
 _MOST_CALLS = 8192
-# Each has `register(node, bridge, server)`, which adds its service and returns the service's full name.
-_PACKAGES = (records, space, fleet)
+_SERVICES: dict[str, Callable[..., None]] = {
+    "TrajCacheService": trajcache_pb2_grpc.add_TrajCacheServiceServicer_to_server,
+    "RecordService": records_pb2_grpc.add_RecordServiceServicer_to_server,
+    "SpaceService": space_pb2_grpc.add_SpaceServiceServicer_to_server,
+    "FleetService": fleet_pb2_grpc.add_FleetServiceServicer_to_server,
+    "AdminService": admin_pb2_grpc.add_AdminServiceServicer_to_server,
+}
+_GROUPS = (
+    FileCalls,
+    MountCalls,
+    CatalogCalls,
+    OversightCalls,
+    RecordCalls,
+    SpaceCalls,
+    FleetCalls,
+    AdminCalls,
+)
 _OPTIONS = (("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.so_reuseport", 0))
 # A machine that vanishes says nothing, and its streams would keep their threads for hours.
 _TCP_OPTIONS = (("grpc.keepalive_time_ms", 60_000), ("grpc.keepalive_timeout_ms", 60_000))
@@ -45,11 +66,10 @@ _LAST_WORDS_SECONDS = 0.2
 class Servers:
     """Bound when made. Each has threads of its own, so TCP callers cannot crowd out the socket's."""
 
-    def __init__(
-        self, node: Node, monitor: Monitor, listener: Listener, credentials: "Credentials | None"
-    ) -> None:
-        self._node, self._monitor = node, monitor
-        self.bridge = Bridge()
+    def __init__(self, parts: Parts, listener: Listener, credentials: "Credentials | None") -> None:
+        self.bridge, self._meter = Bridge(), parts.monitor.meter
+        steps, others = StepCalls(parts, self.bridge), (group(parts, self.bridge) for group in _GROUPS)
+        self._servicer = exposed(self._meter, steps, PipeCalls(steps, self._meter), *others)
         self._health = health.HealthServicer()
         self._servers: list[grpc.Server] = []
         address = listener.address
@@ -74,27 +94,21 @@ class Servers:
         self._health.enter_graceful_shutdown()
         with patience:
             await self.bridge.drain()
-            await self._monitor.meter.present_calls_ended()
+            await self._meter.present_calls_ended()
         await self.bridge.cancel()
         stopped = [server.stop(_LAST_WORDS_SECONDS) for server in self._servers]
         await in_thread(lambda _: [each.wait() for each in stopped])
 
     def _add(self, gates: list[grpc.ServerInterceptor], options: tuple[tuple[str, int], ...]) -> grpc.Server:
-        node, bridge = self._node, self.bridge
         server = grpc.server(
             ThreadPoolExecutor(_MOST_CALLS),
-            interceptors=[*gates, self._monitor.meter],
+            interceptors=gates,
             options=_OPTIONS + options,
             maximum_concurrent_rpcs=_MOST_CALLS,
         )
-        steps = StepCalls(node, bridge)
-        others = (group(node, bridge) for group in (FileCalls, MountCalls, CatalogCalls, OversightCalls))
-        trajcache_pb2_grpc.add_TrajCacheServiceServicer_to_server(
-            exposed(steps, PipeCalls(steps, self._monitor.meter), *others), server
-        )
-        services = [service.full_name for service in trajcache_pb2.DESCRIPTOR.services_by_name.values()]
-        services += [package.register(node, bridge, server) for package in _PACKAGES]
-        services.append(admin.register(self._monitor, server))
+        for add_service in _SERVICES.values():
+            add_service(self._servicer, server)
+        services = [f"trajcache.v1.{name}" for name in _SERVICES]
         for name in services:
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

@@ -7,25 +7,21 @@ from itertools import zip_longest
 import grpc
 
 from trajcache import wire
-from trajcache.errors import InvalidInput, LimitExceeded, NotFound, TrajCacheError
+from trajcache.errors import InvalidInput, LimitExceeded, TrajCacheError
 from trajcache.history import Execution
-from trajcache.names import ProvenanceName
 from trajcache.v1 import trajcache_pb2 as pb
-from trajcached.calls import Call
-from trajcached.derivations import REUSABLE
-from trajcached.graph import check_tag
-from trajcached.hurry import about_to_wait
-from trajcached.outputs import Transcript, read_output, stream_output
-from trajcached.recipes import Plan, Progress, Realized
-from trajcached.rollout import Outcome
-from trajcached.rollouts import Taken
+from trajcached.cache.calls import Call
+from trajcached.cache.outputs import Transcript, read_output, stream_output
+from trajcached.execution.rollout import StepOutcome
+from trajcached.operations.recipes import Progress, Realized, ResolvedRecipe
+from trajcached.operations.rollouts import Taken
+from trajcached.operations.targets import Target
 from trajcached.rpc.bridge import Caller, Emit
 from trajcached.rpc.failures import failure_of
 from trajcached.rpc.messages import CallGroup, reuse_of, step_result, taken_result
+from trajcached.tables.graph import check_tag
 
 _MOST_LOOKUPS = 20_000
-_MOST_QUICK_IDS = 2000
-_MOST_QUICK_STEPS = 32
 
 
 class _RecipeProgress(Progress):
@@ -38,7 +34,7 @@ class _RecipeProgress(Progress):
         self._emit(lambda: [pb.RealizeResponse(step=number, started=True)])
         return lambda transcript: self._emit(partial(self._output, number, _pieces_so_far(transcript)))
 
-    def finished(self, number: int, outcome: Outcome, transcript: Transcript) -> None:
+    def finished(self, number: int, outcome: StepOutcome, transcript: Transcript) -> None:
         execution = outcome.execution
         if outcome.status == "executed" or execution.exit_code:
             self._emit(lambda: self._output(number, self._calls.pieces_from(execution, transcript.taken)))
@@ -56,7 +52,7 @@ def _pieces_so_far(transcript: Transcript) -> Iterator[tuple[bytes, bytes]]:
 
 class StepCalls(CallGroup):
     def Name(self, request: pb.NameRequest, context: grpc.ServicerContext) -> pb.NameResponse:
-        plan = self.plan_of(request.recipe)
+        plan = self.resolved_recipe(request.recipe)
         return pb.NameResponse(
             name=plan.whole.name, explanation=plan.naming.explain() if request.explain else ()
         )
@@ -69,7 +65,7 @@ class StepCalls(CallGroup):
     ) -> pb.BatchLookupResponse:
         if len(request.names) + len(request.lookups) > _MOST_LOOKUPS:
             raise LimitExceeded(f"one batch holds at most {_MOST_LOOKUPS} lookups")
-        response = pb.BatchLookupResponse(states=self.node.derivations.states_of(request.names[:]))
+        response = pb.BatchLookupResponse(states=self.parts.derivations.states_of(request.names[:]))
         room = wire.PIECE_BYTES
         for lookup in request.lookups:
             try:
@@ -86,7 +82,7 @@ class StepCalls(CallGroup):
         self.refuse_if_stopping()
         if request.tag:
             check_tag(request.tag)
-        recipes, plan = self.node.recipes, self.plan_of(request.recipe)
+        recipes, plan = self.parts.recipes, self.resolved_recipe(request.recipe)
         realized = recipes.try_hit(plan)
         if realized is None:
             job = self.caller(context).follow(lambda emit: recipes.realize(plan, _RecipeProgress(self, emit)))
@@ -94,7 +90,7 @@ class StepCalls(CallGroup):
                 yield from responses()
             realized = job.result
         if request.tag and not realized.failed_step:
-            self.node.tag(request.tag, realized.state)
+            self.parts.labels.tag_present(request.tag, realized.state)
         yield pb.RealizeResponse(result=_realize_result(plan, realized))
 
     def Branch(self, request: pb.BranchRequest, context: grpc.ServicerContext) -> pb.BranchResponse:
@@ -103,38 +99,47 @@ class StepCalls(CallGroup):
     def Exec(self, request: pb.ExecRequest, context: grpc.ServicerContext) -> Iterator[pb.ExecResponse]:
         yield from self.exec(request, self.caller(context))
 
+    def Step(self, request: pb.ExecRequest, context: grpc.ServicerContext) -> pb.StepResponse:
+        parts, (target, call) = self.parts, self._step_of(request)
+        taken = parts.rollouts.try_hit(target, call) or self.caller(context).wait(
+            lambda: parts.rollouts.exec(target, call, parts.engine.transcript(call.secrets))
+        )
+        stdout, stderr = taken[0].execution.stdout, taken[0].execution.stderr
+        return pb.StepResponse(
+            result=taken_result(taken),
+            stdout=read_output(parts.store, stdout, 0, wire.PIECE_BYTES),
+            stderr=read_output(parts.store, stderr, 0, wire.PIECE_BYTES),
+            output_truncated=max(stdout.size, stderr.size) > wire.PIECE_BYTES,
+        )
+
     def Interrupt(self, request: pb.InterruptRequest, context: grpc.ServicerContext) -> pb.InterruptResponse:
-        branch = self.node.targets.branch(request.branch)
-        return pb.InterruptResponse(interrupted=self.node.rollouts.interrupt(branch.record.id))
+        branch = self.parts.targets.branch(request.branch)
+        return pb.InterruptResponse(interrupted=self.parts.rollouts.interrupt(branch.record.id))
 
     def Release(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseResponse:
-        ids = [self.node.targets.branch(text).record.id for text in request.branches]
-        self.caller(context).wait(lambda: self.node.rollouts.release(ids))
+        ids = [self.parts.targets.branch(text).record.id for text in request.branches]
+        self.caller(context).wait(lambda: self.parts.rollouts.release(ids))
         return pb.ReleaseResponse()
 
     def pieces_from(self, execution: Execution, taken: list[int]) -> Iterator[tuple[bytes, bytes]]:
         """The stored output that a follower of its transcript has not had."""
         if execution.stdout.blob or execution.stderr.blob:
-            with self.node.graph.reading.holding(execution):
-                stdout = stream_output(self.node.store, execution.stdout, taken[0])
-                stderr = stream_output(self.node.store, execution.stderr, taken[1])
+            with self.parts.graph.reading.holding(execution):
+                stdout = stream_output(self.parts.store, execution.stdout, taken[0])
+                stderr = stream_output(self.parts.store, execution.stderr, taken[1])
                 yield from zip_longest(stdout, stderr, fillvalue=b"")
         else:
             yield execution.stdout.inline[taken[0] :], execution.stderr.inline[taken[1] :]
 
     def exec(self, request: pb.ExecRequest, caller: Caller) -> Iterator[pb.ExecResponse]:
-        self.refuse_if_stopping()
-        node, sent = self.node, [0, 0]
-        target = node.targets.resolve(request.target)
-        call = self.call_of(request.action, reuse_of(request.reuse) or target.reuse)
-        taken = node.rollouts.try_hit(target, call)
+        parts, sent, (target, call) = self.parts, [0, 0], self._step_of(request)
+        taken = parts.rollouts.try_hit(target, call)
         if taken is None:
-            about_to_wait()
-            transcript = node.engine.transcript(call.secrets)
+            transcript = parts.engine.transcript(call.secrets)
 
             def work(emit: Emit) -> Awaitable[Taken]:
                 transcript.notify = emit if request.live_output else None
-                return node.rollouts.exec(target, call, transcript)
+                return parts.rollouts.exec(target, call, transcript)
 
             job = caller.follow(work)
             for _ in job:
@@ -153,14 +158,12 @@ class StepCalls(CallGroup):
 
     def branch(self, request: pb.BranchRequest, caller: Caller) -> pb.BranchResponse:
         self.refuse_if_stopping()
-        node, target = self.node, self.node.targets.resolve(request.target)
-        if request.count > _MOST_QUICK_IDS and not request.prefix_only:
-            about_to_wait()
+        parts, target = self.parts, self.parts.targets.resolve(request.target)
         how = (request.count or 1, reuse_of(request.reuse), request.lifetime_seconds)
         if target.point.live_since is None:
-            cohort = node.rollouts.fork_plain(node.branches.plan(target.point, *how))
+            cohort = parts.rollouts.fork_plain(parts.branches.plan(target.point, *how))
         else:
-            cohort = caller.wait(lambda: node.rollouts.fork_live(target, *how, request.accept_inexact))
+            cohort = caller.wait(lambda: parts.rollouts.fork_live(target, *how, request.accept_inexact))
         prefix, record = cohort.prefix, cohort.first.record
         response = pb.BranchResponse(
             prefix=prefix, count=cohort.count, state=record.head, inexact=record.inexact
@@ -172,56 +175,38 @@ class StepCalls(CallGroup):
     def lookup(self, request: pb.LookupRequest, room: int = wire.PIECE_BYTES) -> pb.LookupResponse:
         match request.WhichOneof("query"):
             case "name":
-                state, reason = self._lookup_name(request.name)
+                state, reason = self.parts.lookups.name(request.name)
             case "recipe":
-                if len(request.recipe.steps) > _MOST_QUICK_STEPS:
-                    about_to_wait()
-                state, reason = self.node.recipes.lookup(self.plan_of(request.recipe))
+                state, reason = self.parts.recipes.lookup(self.resolved_recipe(request.recipe))
             case "step":
                 return self._lookup_step(request.step, room)
             case _:
                 raise InvalidInput("the lookup has no recipe, name or step")
         return pb.LookupResponse(hit=state is not None, state=state or "", reason=reason)
 
-    def _lookup_name(self, text: str) -> tuple[str | None, str]:
-        derivations = self.node.derivations
-        try:
-            if not (len(text) == 66 and text.startswith("p-")):
-                return self.node.targets.resolve(text).state, "the state is in the store"
-        except NotFound as error:
-            return None, str(error)
-        if known := derivations.states_of([text])[0]:
-            return known, REUSABLE
-        name = ProvenanceName(text)
-        self.node.engine.remote.find_name(name)
-        answer = derivations.find(name)
-        return answer.derivation.state if answer.derivation else None, answer.reason
+    def _step_of(self, request: pb.ExecRequest) -> tuple[Target, Call]:
+        self.refuse_if_stopping()
+        target = self.parts.targets.resolve(request.target)
+        return target, self.call_of(request.action, reuse_of(request.reuse) or target.reuse)
 
     def _lookup_step(self, query: pb.StepQuery, room: int) -> pb.LookupResponse:
-        node, target = self.node, self.node.targets.resolve(query.target)
+        parts, target = self.parts, self.parts.targets.resolve(query.target)
         call = self.call_of(query.action, reuse_of(query.reuse) or target.reuse, query.runtime)
-        key = node.engine.key(target.state, call)
-        verdict = node.rollouts.judge(target, call, key)
-        if verdict.runs_needed and node.engine.remote.find_step(key):
-            verdict = node.rollouts.judge(target, call, key)
-        if verdict.track is None:
-            return pb.LookupResponse(reason=verdict.reason)
-        execution = node.index.executions.get(verdict.track.execution_id.encode())
+        execution, reason = parts.lookups.step(target, call)
         if execution is None:
-            return pb.LookupResponse(reason="the recorded result has just been evicted")
-        node.engine.serving(execution, target.state, call)
+            return pb.LookupResponse(reason=reason)
         return pb.LookupResponse(
             hit=True,
             state=execution.state,
-            reason=verdict.reason,
-            result=step_result(execution, "hit", verdict.reason),
-            stdout=read_output(node.store, execution.stdout, 0, room),
-            stderr=read_output(node.store, execution.stderr, 0, room),
+            reason=reason,
+            result=step_result(execution, "hit", reason),
+            stdout=read_output(parts.store, execution.stdout, 0, room),
+            stderr=read_output(parts.store, execution.stderr, 0, room),
             output_truncated=max(execution.stdout.size, execution.stderr.size) > room,
         )
 
 
-def _realize_result(plan: Plan, realized: Realized) -> pb.RealizeResult:
+def _realize_result(plan: ResolvedRecipe, realized: Realized) -> pb.RealizeResult:
     return pb.RealizeResult(
         state=realized.state,
         content=realized.state.content,

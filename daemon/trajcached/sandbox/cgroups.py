@@ -94,7 +94,7 @@ class Groups:
         self._locks: list[int] = []
         try:
             for folder in set(self._folders.values()):
-                self._claim(folder)
+                self._take_over(folder)
         except OSError:
             self.close()
             raise
@@ -121,7 +121,7 @@ class Groups:
         while self._locks:
             os.close(self._locks.pop())
 
-    def _claim(self, folder: Path) -> None:
+    def _take_over(self, folder: Path) -> None:
         parent = _lock(folder.parent, fcntl.LOCK_EX)  # so that nobody sweeps the folder before it is locked
         try:
             for other in folder.parent.glob(_PREFIX + "*"):

@@ -17,7 +17,7 @@ from trajcached.sandbox import envelope, seccomp
 from trajcached.sandbox.cgroups import Group
 from trajcached.sandbox.host import PROGRAM_FOLDERS, HostView
 from trajcached.sandbox.inside import linux, wire
-from trajcached.sandbox.inside.usher import CODE, PYTHON, python_command
+from trajcached.sandbox.inside.launcher import CODE, PYTHON, python_command
 from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
 from trajcached.sandbox.inside.zygote import STAGE
 
@@ -89,8 +89,8 @@ class Factory:
         if not self._rootless:
             return linux.clone_mounts(folders)
         with self._lock:
-            wire.send(self._usher, folders)
-            failure, mounts = wire.receive(self._usher)
+            wire.send(self._launcher, folders)
+            failure, mounts = wire.receive(self._launcher)
         if failure:
             raise OSError(*failure)
         return mounts
@@ -98,22 +98,22 @@ class Factory:
     def is_alive(self) -> bool:
         events = select.poll()
         events.register(self._zygote, select.POLLIN)  # it has nothing more to say, so any event is a hang-up
-        events.register(self._usher, 0)
+        events.register(self._launcher, 0)
         return not events.poll(0)
 
     def close(self) -> None:
         self._zygote.close()
-        self._usher.close()
+        self._launcher.close()
         self._process.wait()
 
     def _start(self, log: IO[bytes]) -> None:
         with _namespaces(self.view, self._rootless, log) as namespaces:
             self._zygote, zygote_end = socket.socketpair()
-            self._usher, usher_end = socket.socketpair()
-            with zygote_end, usher_end:
-                passed = [zygote_end.fileno(), usher_end.fileno(), *namespaces]
+            self._launcher, launcher_end = socket.socketpair()
+            with zygote_end, launcher_end:
+                passed = [zygote_end.fileno(), launcher_end.fileno(), *namespaces]
                 self._process = subprocess.Popen(
-                    python_command(str(_PACKAGE), "usher", passed),
+                    python_command(str(_PACKAGE), "launcher", passed),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=log,

@@ -2,5 +2,5 @@
 
 A collection ends old branches (`retention`), finds what is protected (`survey`), chooses what else to keep (`plan`),
 deletes rows (`pruning`), and then deletes the objects that no row needs (`sweep`). `collector` takes these steps in
-order, and `warden` decides when. `fsck` checks and repairs. `service` is the gRPC layer.
+order, and `budget` decides when. `fsck` checks and repairs. `maintenance` is what callers ask for.
 """

@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from trajcache.errors import Refused
 from trajcache.names import BranchId, StateId
-from trajcached.node import Node
 from trajcached.space.barrier import Barrier
+from trajcached.space.holdings import Holdings
 from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
-from trajcached.space.plan import Plan, settle_fates
+from trajcached.space.plan import EvictionPlan, settle_fates
 from trajcached.space.pruning import Pruning
 from trajcached.space.retention import Retention
 from trajcached.space.survey import Fate, Survey
@@ -63,10 +63,10 @@ class Report(Struct):
 
 
 class Collector:
-    def __init__(self, node: Node, notes: Notes, order: Order, pace: Pace) -> None:
-        self._node, self._notes, self._order, self._pace = node, notes, order, pace
-        node.ledger.flush()
-        usage = measure(node)
+    def __init__(self, db: Holdings, notes: Notes, order: Order, pace: Pace) -> None:
+        self._db, self._notes, self._order, self._pace = db, notes, order, pace
+        db.ledger.flush()
+        usage = measure(db)
         self._report = Report(usage, usage)
 
     def run(self) -> Report:
@@ -88,16 +88,16 @@ class Collector:
         return usage.used > self._limit(usage)
 
     def _round(self, share: float) -> None:
-        node, notes, pace, report = self._node, self._notes, self._pace, self._report
+        db, notes, pace, report = self._db, self._notes, self._pace, self._report
         pressure = report.after.used > self._limit(report.after) * (
             EARLIEST_FILL if self._order.automatic else 1
         )
         unwanted, room, allowed = set[bytes](), 1, 1
-        with Barrier(node, pace) as barrier:
+        with Barrier(db, pace) as barrier:
             notes.save()
-            retention = Retention(node, notes, pace, pressure=pressure)
+            retention = Retention(db, notes, pace, pressure=pressure)
             retention.delete_lapsed(barrier)
-            survey = Survey(node, notes, retention, pace, self._order.explain)
+            survey = Survey(db, notes, retention, pace, self._order.explain)
             if pressure:
                 plan, room, allowed = self._plan(survey, share)
                 unwanted = plan.fill(int(allowed * share), _FRESH_NS if self._order.automatic else 0)
@@ -107,7 +107,7 @@ class Collector:
                 if not stock.need:
                     stock.fate = Fate.DELETE
             settle_fates(survey, pace, evict_rebuildable=self._order.evict_rebuildable)
-            pruning = Pruning(node, notes, survey, barrier, pace)
+            pruning = Pruning(db, notes, survey, barrier, pace)
             pruning.run(unwanted)
             kept_nothing = not allowed or (share == 0 and not barrier.states)
             barrier.catch_up()
@@ -119,33 +119,33 @@ class Collector:
         report.deleted_states += pruning.deleted
         report.deleted_branches += retention.deleted
         del survey, pruning, barrier
-        held = {state.id.raw for state in node.mounter.held_states()}
-        if any(key not in node.graph.states for key in held & removed):
-            node.mounter.evict_anchors(node.mounter.anchor_bytes())
-        report.deleted_objects += sweep(node, notes, pace, thinned)
-        after = measure(node)
+        held = {state.id.raw for state in db.mounter.held_states()}
+        if any(key not in db.graph.states for key in held & removed):
+            db.mounter.evict_anchors(db.mounter.anchor_bytes())
+        report.deleted_objects += sweep(db, notes, pace, thinned)
+        after = measure(db)
         if after.on_disk > after.budget or after.filesystem_free < after.headroom:
             with suppress(Refused):
-                compact(node, pace)
-            after = measure(node)
+                compact(db, pace)
+            after = measure(db)
         report.after = after
         report.only_protected = kept_nothing and self._is_over(after)
         report.is_stuck = report.only_protected or (
             room < allowed and self._is_over(after) and not after.is_exhausted
         )
 
-    def _plan(self, survey: Survey, share: float) -> tuple[Plan, int, int]:
+    def _plan(self, survey: Survey, share: float) -> tuple[EvictionPlan, int, int]:
         """A plan to fill, the room that protected data leaves under the limit, and how much else may stay."""
-        node, limit = self._node, self._limit(self._report.after)
-        node.mounter.evict_anchors(node.mounter.anchor_bytes() - int(limit * ANCHOR_SHARE * share))
-        plan = Plan(node, self._notes, survey, self._pace)
-        node.ledger.flush()
-        usage = measure(node)
+        db, limit = self._db, self._limit(self._report.after)
+        db.mounter.evict_anchors(db.mounter.anchor_bytes() - int(limit * ANCHOR_SHARE * share))
+        plan = EvictionPlan(db, self._notes, survey, self._pace)
+        db.ledger.flush()
+        usage = measure(db)
         if share == 0 or plan.protected_bytes + usage.anchors + usage.caches > limit:
-            shutil.rmtree(node.store.folder / "imports", ignore_errors=True)
-            if node.mounter.evict_anchors(usage.anchors):
-                plan = Plan(node, self._notes, survey, self._pace)
-            usage = measure(node)
+            shutil.rmtree(db.store.folder / "imports", ignore_errors=True)
+            if db.mounter.evict_anchors(usage.anchors):
+                plan = EvictionPlan(db, self._notes, survey, self._pace)
+            usage = measure(db)
         fixed = plan.protected_bytes + usage.anchors + usage.caches + max(0, usage.ledger - plan.appraise())
         room = allowed = self._limit(usage) - fixed
         if self._order.down_to is None:
@@ -155,7 +155,7 @@ class Collector:
         return plan, room, max(0, allowed)
 
 
-def compact(node: Node, pace: Pace) -> None:
-    node.ledger.flush()
-    for _ in pace(return_free_pages(node.store)):
+def compact(db: Holdings, pace: Pace) -> None:
+    db.ledger.flush()
+    for _ in pace(return_free_pages(db.store)):
         pass

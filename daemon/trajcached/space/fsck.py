@@ -8,19 +8,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trajcache.names import StateId
-from trajcached.graph import StateRecord
-from trajcached.ledger import Change, Table
-from trajcached.node import Node
+from trajcached.space.holdings import Holdings
 from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.receipts import output_refs
 from trajcached.space.soundness import Soundness
 from trajcached.space.survey import is_repeatable
+from trajcached.tables.graph import StateRecord
+from trajcached.tables.ledger import Change, Table
 from trajfs import reach
 from trajfs.store import is_sound, shown_key
 
 V = TypeVar("V")
-Mend = Callable[[Change], object]
+Fix = Callable[[Change], object]
 
 _STATES_PER_REPORT = 1000
 
@@ -36,16 +36,16 @@ class Fsck:
     """`report` is called with each problem, and with None now and then as the counts go up."""
 
     def __init__(
-        self, node: Node, notes: Notes, report: Callable[[Problem | None], None], *, repair: bool
+        self, db: Holdings, notes: Notes, report: Callable[[Problem | None], None], *, repair: bool
     ) -> None:
-        self._node, self._notes, self._report, self._repair = node, notes, report, repair
+        self._db, self._notes, self._report, self._repair = db, notes, report, repair
         self._corrupt: set[bytes] = set()
-        self._has_mended = False
+        self._has_fixed = False
         self.objects = self.size = self.states = 0
 
     def rehash(self, pace: Pace) -> None:
         """The long part. Collections may run beside it."""
-        store = self._node.store
+        store = self._db.store
         for page in store.key_pages():
             for key in pace(page):
                 if (data := store.peek(key)) is not None:
@@ -56,7 +56,7 @@ class Fsck:
 
     def check(self, pace: Pace) -> None:
         """Nothing else may delete meanwhile."""
-        node, store = self._node, self._node.store
+        db, store = self._db, self._db.store
         corrupt = {key for key in self._corrupt if store.has_all([key]) and store.peek_sound(key) is None}
         contents = Soundness(store, corrupt, pace, contents=True)
         if self._repair and corrupt:
@@ -67,14 +67,14 @@ class Fsck:
         self._check_states(Soundness(store, corrupt, pace, contents=False), contents, pace)
         self._check_outputs(contents, pace)
         self._check_records(pace)
-        if self._has_mended:
-            node.mounter.evict_anchors(node.mounter.anchor_bytes())
-            with node.ledger.change() as change:
-                node.events.emit(change, "repaired")
-            node.ledger.flush()
+        if self._has_fixed:
+            db.mounter.evict_anchors(db.mounter.anchor_bytes())
+            with db.ledger.change() as change:
+                db.events.emit(change, "repaired")
+            db.ledger.flush()
 
     def _check_states(self, outlines: Soundness, contents: Soundness, pace: Pace) -> None:
-        graph, losses = self._node.graph, self._notes.losses
+        graph, losses = self._db.graph, self._notes.losses
         for key, record in self._rows(graph.states, pace):
             self.states += 1
             if self.states % _STATES_PER_REPORT == 0:
@@ -90,57 +90,58 @@ class Fsck:
                 if fault := contents.fault(reach.of_state(state)):
                     self._report(Problem("state", state_id, fault, repaired=True))
                 elif self._repair:
-                    self._mend(lambda change, state=state: graph.add(change, state, "step"))  # type: ignore[misc]
+                    self._fix(lambda change, state=state: graph.add(change, state, "step"))  # type: ignore[misc]
 
-    def _forgetting(self, key: bytes, fault: str) -> Mend:
+    def _forgetting(self, key: bytes, fault: str) -> Fix:
         """Without its directories, a state can be neither rebuilt nor adopted."""
 
-        def mend(change: Change) -> None:
-            change.delete(self._node.graph.states, key)
+        def fix(change: Change) -> None:
+            change.delete(self._db.graph.states, key)
             change.put(self._notes.losses, key, fault)
 
-        return mend
+        return fix
 
-    def _evicting(self, key: bytes, record: StateRecord, fault: str) -> Mend:
-        step_key = record.step_key if is_repeatable(self._node, record) else b""
+    def _evicting(self, key: bytes, record: StateRecord, fault: str) -> Fix:
+        step_key = record.step_key if is_repeatable(self._db, record) else b""
 
-        def mend(change: Change) -> None:
-            states = self._node.graph.states
+        def fix(change: Change) -> None:
+            states = self._db.graph.states
             change.put(states, key, replace(states[key], evicted=True, step_key=step_key))
             change.put(self._notes.losses, key, fault)
 
-        return mend
+        return fix
 
     def _check_outputs(self, contents: Soundness, pace: Pace) -> None:
         losses = self._notes.losses
-        for key, execution in self._rows(self._node.index.executions, pace):
+        for key, execution in self._rows(self._db.index.executions, pace):
             if not (fault := contents.fault(output_refs(execution))):
                 if key in losses and self._repair:
-                    self._mend(_deleting(losses, key))
+                    self._fix(_deleting(losses, key))
             elif key in losses:
                 self._report(Problem("output", execution.id, fault, repaired=True))
             else:
                 self._found("output", execution.id, fault, _putting(losses, key, fault))
 
     def _check_records(self, pace: Pace) -> None:
-        node, losses = self._node, self._notes.losses
-        graph, index = node.graph, node.index
+        db, losses = self._db, self._notes.losses
+        graph, index = db.graph, db.index
 
-        def is_servable(track: Any) -> bool:
+        def is_servable(variant: Any) -> bool:
             return (
-                track.execution_id.encode() in index.executions and track.execution_id.encode() not in losses
+                variant.execution_id.encode() in index.executions
+                and variant.execution_id.encode() not in losses
             )
 
         for key, evidence in self._rows(index.evidence, pace):
-            if not all(map(is_servable, evidence.tracks)):
+            if not all(map(is_servable, evidence.variants)):
 
-                def mend(change: Change, key: bytes = key) -> None:
+                def fix(change: Change, key: bytes = key) -> None:
                     now = index.evidence[key]
                     change.put(
-                        index.evidence, key, replace(now, tracks=tuple(filter(is_servable, now.tracks)))
+                        index.evidence, key, replace(now, variants=tuple(filter(is_servable, now.variants)))
                     )
 
-                self._bad_row(index.evidence, key, "a receipt or its output is lost", mend)
+                self._bad_row(index.evidence, key, "a receipt or its output is lost", fix)
             if evidence.action_digest not in index.actions:
                 self._bad_row(index.evidence, key, "its action is missing", _deleting(index.evidence, key))
         for key, action in self._rows(index.actions, pace):
@@ -159,27 +160,27 @@ class Fsck:
         for table in (graph.tags, graph.pins):
             for key, state in self._rows(table, pace):
                 self._check_held(state, f"the tag {key.decode()}" if table is graph.tags else "a pin")
-        for _, branch in self._rows(node.branches.changed, pace):
+        for _, branch in self._rows(db.branches.changed, pace):
             if branch.record.released_ns is None and branch.record.expires_ns is None:
                 self._check_held(branch.record.head, f"branch {branch.record.id}")
-        for key, row in self._rows(node.branches.steps, pace):
+        for key, row in self._rows(db.branches.steps, pace):
             if (
                 row.step.execution_id.encode() not in index.executions
                 or row.action_digest not in index.actions
             ):
                 cause = f"its receipt or action is missing; remove branch {row.step.branch}"
-                self._bad_row(node.branches.steps, key, cause, None)
+                self._bad_row(db.branches.steps, key, cause, None)
         others: list[Table[Any]] = [
-            node.derivations.names,
-            node.branches.cohorts,
-            node.recorder.adoption.candidates,
+            db.derivations.names,
+            db.branches.cohorts,
+            db.adoption.candidates,
         ]
         for other in others:
             for _ in self._rows(other, pace):
                 pass
 
     def _check_held(self, state: StateId, holder: str) -> None:
-        if state.raw in self._node.graph.states:
+        if state.raw in self._db.graph.states:
             return
         cause = f"{holder} stands for it, but it is not in the store"
         if state.raw in self._notes.losses:
@@ -189,7 +190,7 @@ class Fsck:
 
     def _rows(self, table: Table[V], pace: Pace) -> Iterator[tuple[bytes, V]]:
         """The rows that can be read. The others are problems."""
-        for key, data in pace(self._node.ledger.scan(table.name, b"", b"")):
+        for key, data in pace(self._db.ledger.scan(table.name, b"", b"")):
             try:
                 row = table.decode(data)
             except (msgspec.DecodeError, UnicodeError, TypeError) as error:
@@ -197,24 +198,24 @@ class Fsck:
             else:
                 yield key, row
 
-    def _bad_row(self, table: Table[Any], key: bytes, cause: str, mend: Mend | None) -> None:
-        self._found("record", f"{table.name} {key.hex()}", cause, mend)
+    def _bad_row(self, table: Table[Any], key: bytes, cause: str, fix: Fix | None) -> None:
+        self._found("record", f"{table.name} {key.hex()}", cause, fix)
 
-    def _found(self, kind: Any, name: str, cause: str, mend: Mend | None) -> None:
-        if self._repair and mend:
-            self._mend(mend)
-        self._report(Problem(kind, name, cause, self._repair and mend is not None))
+    def _found(self, kind: Any, name: str, cause: str, fix: Fix | None) -> None:
+        if self._repair and fix:
+            self._fix(fix)
+        self._report(Problem(kind, name, cause, self._repair and fix is not None))
 
-    def _mend(self, mend: Mend) -> None:
-        self._has_mended = True
-        with self._node.ledger.change() as change:
-            mend(change)
-            change.afterwards(self._node.index.doubt)
+    def _fix(self, fix: Fix) -> None:
+        self._has_fixed = True
+        with self._db.ledger.change() as change:
+            fix(change)
+            change.afterwards(self._db.index.doubt)
 
 
-def _putting(table: Table[V], key: bytes, row: V) -> Mend:
+def _putting(table: Table[V], key: bytes, row: V) -> Fix:
     return lambda change: change.put(table, key, row)
 
 
-def _deleting(table: Table[Any], key: bytes) -> Mend:
+def _deleting(table: Table[Any], key: bytes) -> Fix:
     return lambda change: change.delete(table, key)

@@ -6,50 +6,51 @@ from typing import Any
 import msgspec
 
 from trajcache.errors import Damaged, InvalidInput, NotFound
-from trajcached.node import Node
+from trajcached.cache.database import Database
+from trajcached.operations.targets import Targets
 from trajfs.objects import DIGEST_BYTES, Kind
 from trajfs.store import shown_key
 
 _KINDS = {kind.name.lower(): kind for kind in Kind}
 _DIGEST_FIELDS = frozenset(
-    {"digest", "node", "content", "links", "blob", "key", "step_key", "action_digest", "outcome"}
+    {"digest", "db", "content", "links", "blob", "key", "step_key", "action_digest", "outcome"}
     | {"fingerprint", "seed_mark", "witnesses", "relied_on", "secrets"}
 )
 
 
-def stored_bytes(node: Node, kind: str, digest: str) -> bytes:
+def stored_bytes(db: Database, kind: str, digest: str) -> bytes:
     if kind not in _KINDS:
         raise InvalidInput(f"only an object has stored bytes to print: {', '.join(_KINDS)}")
     key = _KINDS[kind].letter + _digest(digest)
-    if (data := node.store.peek(key)) is None:
+    if (data := db.store.peek(key)) is None:
         raise NotFound(f"{shown_key(key)} is not in the store")
     return data
 
 
-def as_json(node: Node, kind: str, key: str) -> bytes:
+def as_json(db: Database, targets: Targets, kind: str, key: str) -> bytes:
     records: dict[str, Callable[[], object]] = {
-        "state": lambda: node.graph.record(node.targets.resolve(key).state),
-        "branch": lambda: node.targets.branch(key).record,
-        "name": lambda: node.derivations.names.get(node.targets.provenance_name(key).raw),
-        "evidence": lambda: node.index.evidence.get(_digest(key)),
-        "execution": lambda: node.index.executions.get(key.encode()[:64] or b"?"),
-        "action": lambda: node.index.actions.get(_digest(key)),
+        "state": lambda: db.graph.record(targets.resolve(key).state),
+        "branch": lambda: targets.branch(key).record,
+        "name": lambda: db.derivations.names.get(targets.provenance_name(key).raw),
+        "evidence": lambda: db.index.evidence.get(_digest(key)),
+        "execution": lambda: db.index.executions.get(key.encode()[:64] or b"?"),
+        "action": lambda: db.index.actions.get(_digest(key)),
     }
     if kind not in records and kind not in _KINDS:
         raise InvalidInput(f"{kind[:40]!r} is not one of {', '.join([*_KINDS, *records])}")
-    found = records[kind]() if kind in records else _decoded(node, kind, key)
+    found = records[kind]() if kind in records else _decoded(db, kind, key)
     if found is None:
         raise NotFound(f"there is no {kind} {key[:80]!r}")
     return msgspec.json.encode(_plain(found))
 
 
-def _decoded(node: Node, kind: str, digest: str) -> object:
-    data = stored_bytes(node, kind, digest)
+def _decoded(db: Database, kind: str, digest: str) -> object:
+    data = stored_bytes(db, kind, digest)
     if _KINDS[kind].digest(data) != _digest(digest):
         raise Damaged(f"{kind} {digest} does not match its digest; --raw prints it as it is")
     match _KINDS[kind]:
         case Kind.TREE:
-            return node.store.node(_digest(digest))
+            return db.store.node(_digest(digest))
         case Kind.INDEX:
             return [data[at : at + DIGEST_BYTES].hex() for at in range(0, len(data), DIGEST_BYTES)]
         case Kind.LINKS:

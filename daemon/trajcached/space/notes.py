@@ -1,11 +1,10 @@
 """What this package remembers: when things were last used, what was removed on purpose, and what was lost."""
 
-import time
-
 from trajcache.names import StateId
-from trajcached.events import Event
-from trajcached.ledger import Table
-from trajcached.node import Node
+from trajcached.base import clock
+from trajcached.space.holdings import Holdings
+from trajcached.tables.events import Event
+from trajcached.tables.ledger import Table
 
 # How long a caller has between getting a result and starting to read its output.
 RECEIPT_GRACE_NS = 3 * 10**9
@@ -13,24 +12,24 @@ _USES_PER_CHANGE = 200
 
 
 class Notes:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self.last_used: Table[int] = node.ledger.table("last used", int)
+    def __init__(self, db: Holdings) -> None:
+        self._db = db
+        self.last_used: Table[int] = db.ledger.table("last used", int)
         # These go as soon as nothing holds them.
-        self.removed_branches: Table[bool] = node.ledger.table("removed branches", bool)
-        self.removed_states: Table[bool] = node.ledger.table("removed states", bool)
+        self.removed_branches: Table[bool] = db.ledger.table("removed branches", bool)
+        self.removed_states: Table[bool] = db.ledger.table("removed states", bool)
         # The damage that a repair found, by state or execution id.
-        self.losses: Table[str] = node.ledger.table("losses", str)
+        self.losses: Table[str] = db.ledger.table("losses", str)
         self._states: dict[str, int] = {}
         self._receipts: dict[str, int] = {}
-        node.events.listeners.append(self._hear)
+        db.events.subscribe(self._hear)
 
     def is_being_served(self, execution_id: str) -> bool:
-        return time.time_ns() - self._receipts.get(execution_id, 0) < RECEIPT_GRACE_NS
+        return clock.now_ns() - self._receipts.get(execution_id, 0) < RECEIPT_GRACE_NS
 
     def save(self) -> None:
         """Uses are gathered in memory, so that a hit writes no row for them."""
-        ledger, horizon = self._node.ledger, time.time_ns() - RECEIPT_GRACE_NS
+        ledger, horizon = self._db.ledger, clock.now_ns() - RECEIPT_GRACE_NS
         with ledger.lock:
             uses, self._states = list(self._states.items()), {}
             self._receipts = {name: at for name, at in self._receipts.items() if at > horizon}

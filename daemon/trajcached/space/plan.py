@@ -4,12 +4,12 @@ States share objects, so none has a size of its own. The plan marks what is prot
 in order of worth, each at the cost of the objects that it adds, for as long as there is room.
 """
 
-import time
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 
-from trajcached.node import Node
+from trajcached.base import clock
+from trajcached.space.holdings import Holdings
 from trajcached.space.marks import Marks
 from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
@@ -28,11 +28,11 @@ _OUTLINE_SHARE = 0.5
 _LEAST_WASTED_VISITS = 100_000
 
 
-class Plan:
-    def __init__(self, node: Node, notes: Notes, survey: Survey, pace: Pace) -> None:
-        self._node, self._notes, self._survey, self._pace = node, notes, survey, pace
-        self._now = time.time_ns()
-        self._marks = Marks(node.store, pace)
+class EvictionPlan:
+    def __init__(self, db: Holdings, notes: Notes, survey: Survey, pace: Pace) -> None:
+        self._db, self._notes, self._survey, self._pace = db, notes, survey, pace
+        self._now = clock.now_ns()
+        self._marks = Marks(db.store, pace)
         self._room = self._spare_visits = 0
         self._stocks = [stock for stock in survey.stocks if stock.need is not Need.WHOLE]
         self._states: dict[Stock, float] = {}
@@ -68,16 +68,16 @@ class Plan:
         return unwanted
 
     def _mark_protected(self) -> int:
-        node, marks = self._node, self._marks
-        total = sum(marks.whole(reach.of_state(state)) for state in node.mounter.held_states())
+        db, marks = self._db, self._marks
+        total = sum(marks.whole(reach.of_state(state)) for state in db.mounter.held_states())
         for stock in self._pace(self._survey.stocks):
             if stock.need:
                 is_whole = stock.key in self._notes.losses if stock.evicted else stock.need is Need.WHOLE
                 state = self._state(stock)
                 total += marks.whole(reach.of_state(state)) if is_whole else marks.outline(state)
                 total += marks.whole(self._outputs(stock.step_key))
-        for _, row in self._pace(node.branches.steps.scan()):
-            if execution := node.index.executions.get(row.step.execution_id.encode()):
+        for _, row in self._pace(db.branches.steps.scan()):
+            if execution := db.index.executions.get(row.step.execution_id.encode()):
                 total += marks.whole(output_refs(execution))
         return total
 
@@ -96,15 +96,15 @@ class Plan:
 
     def _worth_of_other_steps(self) -> dict[bytes, float]:
         """Steps that made no state of their own, such as reads, are kept for their output alone."""
-        node, worths = self._node, {}
+        db, worths = self._db, {}
         makers = {stock.step_key for stock in self._survey.stocks}
-        for key, evidence in self._pace(node.index.evidence.scan()):
+        for key, evidence in self._pace(db.index.evidence.scan()):
             if key not in makers:
                 worths[key] = 0.0
-                for track in evidence.tracks[-1:]:
-                    if run := node.index.executions.get(track.execution_id.encode()):
+                for variant in evidence.variants[-1:]:
+                    if run := db.index.executions.get(variant.execution_id.encode()):
                         size = _EVIDENCE_ROW_BYTES + run.stdout.size + run.stderr.size
-                        used_ns = self._notes.last_used.get(track.state.raw) or run.started_ns
+                        used_ns = self._notes.last_used.get(variant.state.raw) or run.started_ns
                         worths[key] = self._aged(run.duration_ns / size, used_ns)
         return worths
 
@@ -150,17 +150,17 @@ class Plan:
         return _EVIDENCE_ROW_BYTES + self._marks.whole(self._outputs(key))
 
     def _outputs(self, key: bytes) -> list[Ref]:
-        index = self._node.index
+        index = self._db.index
         evidence = index.evidence.get(key) if key else None
         runs = (
-            (index.executions.get(track.execution_id.encode()) for track in evidence.tracks)
+            (index.executions.get(variant.execution_id.encode()) for variant in evidence.variants)
             if evidence
             else ()
         )
         return [ref for run in runs if run for ref in output_refs(run)]
 
     def _state(self, stock: Stock) -> State:
-        return self._node.graph.states[stock.key].state
+        return self._db.graph.states[stock.key].state
 
     def _aged(self, worth: float, used_ns: int) -> float:
         return worth / (1 + max(0, self._now - used_ns) / _HOUR_NS)

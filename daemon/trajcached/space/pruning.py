@@ -1,6 +1,5 @@
 """Deletes the ledger's rows, those that refer before those that are referred to. Any prefix of this is sound."""
 
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -9,15 +8,16 @@ from msgspec.structs import replace
 from trajcache.hashing import Domain
 from trajcache.history import Execution
 from trajcache.names import StateId
-from trajcached.adoption import Candidate
-from trajcached.derivations import NameRecord
-from trajcached.ledger import Change, Table
-from trajcached.node import Node
-from trajcached.reuse import Evidence
+from trajcached.base import clock
+from trajcached.cache.adoption import Candidate
+from trajcached.cache.derivations import NameRecord
+from trajcached.cache.reuse import Evidence
 from trajcached.space.barrier import Barrier
+from trajcached.space.holdings import Holdings
 from trajcached.space.notes import RECEIPT_GRACE_NS, Notes
 from trajcached.space.pace import Pace
 from trajcached.space.survey import Fate, Stock, Survey
+from trajcached.tables.ledger import Change, Table
 from trajfs.keyset import KeySet
 
 V = TypeVar("V")
@@ -27,37 +27,37 @@ _spread = Domain("execution id").of_bytes
 
 
 class Pruning:
-    def __init__(self, node: Node, notes: Notes, survey: Survey, barrier: Barrier, pace: Pace) -> None:
-        self._node, self._notes, self._survey, self._barrier, self._pace = node, notes, survey, barrier, pace
-        self._states = node.graph.states
+    def __init__(self, db: Holdings, notes: Notes, survey: Survey, barrier: Barrier, pace: Pace) -> None:
+        self._db, self._notes, self._survey, self._barrier, self._pace = db, notes, survey, barrier, pace
+        self._states = db.graph.states
         self._needed_steps, self._receipts, self._actions = KeySet(), KeySet(), KeySet()
         self.evicted = self.deleted = 0
         self.spared: set[StateId] = set()
 
     def run(self, unwanted: set[bytes]) -> None:
-        node = self._node
+        db = self._db
         self._rewrite(self._notes.losses, self._loss_if_current)
         self._prune_states()
-        self._rewrite(node.derivations.names, self._name_if_useful)
-        self._rewrite(node.derivations.heard, self._heard_if_useful)
-        self._rewrite(node.index.evidence, lambda key, row: self._evidence_if_useful(key, row, unwanted))
-        for _, evidence in self._pace(node.index.evidence.scan()):
+        self._rewrite(db.derivations.names, self._name_if_useful)
+        self._rewrite(db.derivations.heard, self._heard_if_useful)
+        self._rewrite(db.index.evidence, lambda key, row: self._evidence_if_useful(key, row, unwanted))
+        for _, evidence in self._pace(db.index.evidence.scan()):
             self._actions.add(evidence.action_digest)
-            for track in evidence.tracks:
-                self._receipts.add(_spread(track.execution_id.encode()))
-        for _, row in self._pace(node.branches.steps.scan()):
+            for variant in evidence.variants:
+                self._receipts.add(_spread(variant.execution_id.encode()))
+        for _, row in self._pace(db.branches.steps.scan()):
             self._actions.add(row.action_digest)
             self._receipts.add(_spread(row.step.execution_id.encode()))
-        self._rewrite(node.index.executions, self._receipt_if_needed)
+        self._rewrite(db.index.executions, self._receipt_if_needed)
         self._rewrite(
-            node.index.actions,
+            db.index.actions,
             lambda key, row: row if key in self._actions or key in self._barrier.actions else None,
         )
-        self._rewrite(node.recorder.adoption.candidates, self._candidates_left)
+        self._rewrite(db.adoption.candidates, self._candidates_left)
         by_state: list[Table[Any]] = [self._notes.last_used, self._notes.removed_states]
         for table in by_state:
             self._rewrite(table, lambda key, row: row if key in self._states else None)
-        references: Table[StateId] = node.ledger.table("references", StateId)
+        references: Table[StateId] = db.ledger.table("references", StateId)
         self._rewrite(references, lambda _, state: state if state.raw in self._states else None)
 
     def _rewrite(self, table: Table[V], revise: Callable[[bytes, V], V | None]) -> None:
@@ -76,7 +76,7 @@ class Pruning:
         self._barrier.change_each(stale, apply)
 
     def _prune_states(self) -> None:
-        stocks, firsts = self._survey.stocks, self._node.graph.first_by_content
+        stocks, firsts = self._survey.stocks, self._db.graph.first_by_content
         going = [stock for stock in reversed(stocks) if _loses_something(stock)]
         # Of the states with one content, the oldest that stays answers to the content name.
         heirs: dict[bytes, bytes] = {stock.key[:32]: b"" for stock in going if stock.fate is Fate.DELETE}
@@ -103,7 +103,7 @@ class Pruning:
     def _condemn(self, change: Change, stock: Stock, heirs: dict[bytes, bytes]) -> None:
         barrier, firsts, state_id = (
             self._barrier,
-            self._node.graph.first_by_content,
+            self._db.graph.first_by_content,
             StateId.from_raw(stock.key),
         )
         # A run of its step since the survey may have diverged.
@@ -142,16 +142,18 @@ class Pruning:
             return evidence
         if evidence.parent.raw not in self._states:
             return None
-        can_serve = not evidence.tracks or any(track.state.raw in self._states for track in evidence.tracks)
+        can_serve = not evidence.variants or any(
+            variant.state.raw in self._states for variant in evidence.variants
+        )
         if can_serve and key not in unwanted:
             return evidence
         # Forgetting that a step diverged would let two runs confirm it again.
         if evidence.divergence or evidence.disputes:
-            return replace(evidence, tracks=()) if evidence.tracks else evidence
+            return replace(evidence, variants=()) if evidence.variants else evidence
         return None
 
     def _receipt_if_needed(self, key: bytes, run: Execution) -> Execution | None:
-        is_new = abs(time.time_ns() - run.started_ns - run.duration_ns) < RECEIPT_GRACE_NS
+        is_new = abs(clock.now_ns() - run.started_ns - run.duration_ns) < RECEIPT_GRACE_NS
         is_named = _spread(key) in self._receipts or key in self._barrier.receipts
         return run if is_named or is_new or self._notes.is_being_served(run.id) else None
 
@@ -162,7 +164,7 @@ class Pruning:
     def _loss_if_current(self, key: bytes, cause: str) -> str | None:
         if record := self._states.get(key):
             return cause if record.evicted else None
-        return cause if key in self._survey.dangling or key in self._node.index.executions else None
+        return cause if key in self._survey.dangling or key in self._db.index.executions else None
 
 
 def _loses_something(stock: Stock) -> bool:

@@ -1,7 +1,6 @@
 """How long branches last after their release."""
 
 import heapq
-import time
 from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
@@ -11,13 +10,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trajcache.names import BranchId
-from trajcached.branches import Branch, Cohort
-from trajcached.ledger import Change, Table
-from trajcached.node import Node
-from trajcached.reuse import DAY_NS
+from trajcached.base import clock
 from trajcached.space.barrier import Barrier
+from trajcached.space.holdings import Holdings
 from trajcached.space.notes import RECEIPT_GRACE_NS, Notes
 from trajcached.space.pace import Pace
+from trajcached.tables.branches import Branch, Cohort
+from trajcached.tables.ledger import Change, Table
 
 _BRANCH_KEY_BYTES = 12
 
@@ -44,15 +43,14 @@ class Family(Struct, frozen=True):
 class Retention:
     """Under `pressure`, throwaway branches go at once."""
 
-    def __init__(self, node: Node, notes: Notes, pace: Pace, *, pressure: bool = False) -> None:
-        self._node, self._notes, self._pace = node, notes, pace
-        self._now = time.time_ns()
-        self._period = int(node.config.retention_days * DAY_NS)
-        self._throwaway_period = RECEIPT_GRACE_NS if pressure else min(self._period, DAY_NS)
+    def __init__(self, db: Holdings, notes: Notes, pace: Pace, *, pressure: bool = False) -> None:
+        self._db, self._notes, self._pace = db, notes, pace
+        self._now = clock.now_ns()
+        self._period = int(db.config.retention_days * clock.DAY_NS)
+        self._throwaway_period = RECEIPT_GRACE_NS if pressure else min(self._period, clock.DAY_NS)
         self._removed = {BranchId.from_raw(key) for key, _ in notes.removed_branches.scan()}
         self._recorded = {
-            BranchId.from_raw(key[:_BRANCH_KEY_BYTES])
-            for key, _ in pace(node.ledger.scan("records", b"", b""))
+            BranchId.from_raw(key[:_BRANCH_KEY_BYTES]) for key, _ in pace(db.ledger.scan("records", b"", b""))
         }
         self.deleted = 0
         # For each branch that a kept one descends from, one such fork, and the last step whose state any needs.
@@ -62,7 +60,7 @@ class Retention:
             self._note_ancestors(family)
 
     def families(self) -> Iterator[Family]:
-        branches = self._node.branches
+        branches = self._db.branches
         rows: Iterator[tuple[bytes, Any]]
         rows = heapq.merge(branches.cohorts.scan(), branches.changed.scan(), key=itemgetter(0))
         for _, group in groupby(self._pace(rows), lambda row: row[0][: _BRANCH_KEY_BYTES - 2]):
@@ -100,7 +98,7 @@ class Retention:
 
     def _is_over(self, branch: Branch, barrier: Barrier) -> bool:
         """A release waits for the branch's step, but the end of a lifetime does not."""
-        record, longest_step = branch.record, self._node.config.limits.timeout_seconds * 1e9
+        record, longest_step = branch.record, self._db.config.limits.timeout_seconds * 1e9
         expired_lately = record.released_ns is None and self._now - (record.expires_ns or 0) < longest_step
         return self._has_lapsed(branch) and not (expired_lately and record.head in barrier.held)
 
@@ -114,7 +112,7 @@ class Retention:
         self._parent_cohorts.add(record.parent[:-4])
         kept = [each for each in family.distinct() if not self._has_lapsed(each)]
         holds = any(map(self.holds_states, kept))
-        while kept and record.parent and (parent := self._node.branches.find(record.parent)):
+        while kept and record.parent and (parent := self._db.branches.find(record.parent)):
             last = record.forked_at if holds else -1
             if record.parent in self.heirs and self.heirs[record.parent][1] >= last:
                 return
@@ -122,8 +120,8 @@ class Retention:
             record = parent.record
 
     def _delete(self, change: Change, family: Family, barrier: Barrier) -> None:
-        node, branches = self._node, self._node.branches
-        mounted = {each.branch for each in list(node.user_mounts.by_path.values())}
+        db, branches = self._db, self._db.branches
+        mounted = {each.branch for each in list(db.user_mounts.by_path.values())}
         unchanged = family.unchanged()
         others_go = unchanged is not None and self._is_over(unchanged, barrier)
         going, staying = [], 0
@@ -131,7 +129,7 @@ class Retention:
             branch = family.rows.get(branch_id)
             if branch and branch.forgotten:
                 continue
-            in_use = branch_id in mounted or branch_id in node.rollouts.boxes
+            in_use = branch_id in mounted or branch_id in db.rollouts.containers
             is_needed = in_use or branch_id in self.heirs or branch_id in barrier.branches
             if is_needed or (branch and not self._is_over(branch, barrier)):
                 staying += 1
@@ -146,7 +144,7 @@ class Retention:
                 continue
             self.deleted += 1
             if branch_id in self._recorded:
-                node.records.forget(change, branch_id)
+                db.records.forget(change, branch_id)
         if whole_cohort:
             change.delete(branches.cohorts, family.cohort.first.cohort)
             for branch_id in family.rows:
@@ -154,24 +152,24 @@ class Retention:
 
     def _delete_leftovers(self, barrier: Barrier) -> None:
         """A branch may have too many rows for one change, so they follow it."""
-        node = self._node
+        db = self._db
 
         def is_gone(key: bytes) -> bool:
-            return node.branches.find(BranchId.from_raw(key)) is None
+            return db.branches.find(BranchId.from_raw(key)) is None
 
         def orphans() -> Iterator[tuple[Table[Any], bytes]]:
             tables: list[Table[Any]] = [
-                node.branches.steps,
-                node.branches.tried,
+                db.branches.steps,
+                db.branches.tried,
                 self._notes.removed_branches,
             ]
             for table in tables:
-                keys = (key for key, _ in self._pace(node.ledger.scan(table.name, b"", b"")))
+                keys = (key for key, _ in self._pace(db.ledger.scan(table.name, b"", b"")))
                 for owner, owned in groupby(keys, itemgetter(slice(_BRANCH_KEY_BYTES))):
                     if is_gone(owner):
                         yield from ((table, key) for key in owned)
 
         barrier.change_each(orphans(), lambda change, row: change.delete(*row))
-        for path in self._pace((node.store.folder / "private").glob("b-*")):
+        for path in self._pace((db.store.folder / "private").glob("b-*")):
             if is_gone(BranchId(path.stem).raw):
                 path.unlink()

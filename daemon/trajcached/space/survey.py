@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from trajcache.errors import TrajCacheError
 from trajcache.names import BranchId, StateId
-from trajcached.graph import StateRecord
-from trajcached.node import Node
+from trajcached.space.holdings import Holdings
 from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.retention import Retention
+from trajcached.tables.graph import StateRecord
 
 _MOST_HOLDERS = 10
 
@@ -45,22 +45,24 @@ class Stock(Struct, eq=False):
     fate: Fate = Fate.KEEP
 
 
-def is_repeatable(node: Node, record: StateRecord) -> bool:
+def is_repeatable(db: Holdings, record: StateRecord) -> bool:
     """Whether the step that made the state can be trusted to give its content again, here and now."""
-    evidence = node.index.known(record.step_key) if record.step_key else None
+    evidence = db.index.known(record.step_key) if record.step_key else None
     if record.origin != "step" or record.parent is None or evidence is None:
         return False
-    action = node.index.actions.get(evidence.action_digest)
+    action = db.index.actions.get(evidence.action_digest)
     if action is None or action.secrets or action.network or evidence.runtime:
         return False
-    if evidence.divergence or {track.state.content for track in evidence.tracks} != {record.state.id.content}:
+    if evidence.divergence or {variant.state.content for variant in evidence.variants} != {
+        record.state.id.content
+    }:
         return False
     try:
-        call = node.calls.prepare(action, "confirmed")
-        is_same_step = node.engine.key(record.parent, call) == record.step_key
+        call = db.calls.prepare(action, "confirmed")
+        is_same_step = db.engine.key(record.parent, call) == record.step_key
     except TrajCacheError:
         return False
-    is_confirmed = call.policy == "confirmed" and evidence.tracks[-1].confirmed_day is not None
+    is_confirmed = call.policy == "confirmed" and evidence.variants[-1].confirmed_day is not None
     return is_same_step and (is_confirmed or call.policy == "deterministic")
 
 
@@ -68,9 +70,9 @@ class Survey:
     """`stocks` has parents before their children. `holders` explains the states that were `asked` about."""
 
     def __init__(
-        self, node: Node, notes: Notes, retention: Retention, pace: Pace, asked: Collection[StateId] = ()
+        self, db: Holdings, notes: Notes, retention: Retention, pace: Pace, asked: Collection[StateId] = ()
     ) -> None:
-        self._node, self._pace = node, pace
+        self._db, self._pace = db, pace
         self.holders: dict[bytes, list[str]] = {state.raw: [] for state in asked}
         # States that something holds, but that are not in the store.
         self.dangling: set[bytes] = set()
@@ -79,17 +81,17 @@ class Survey:
         self.by_key: dict[bytes, Stock] = {}
         self._read_states(notes)
         self.stocks = sorted(self.by_key.values(), key=lambda stock: stock.created_ns)
-        for tag, state in pace(node.graph.tags.scan()):
+        for tag, state in pace(db.graph.tags.scan()):
             self._hold(state.raw, Need.WHOLE, f"the tag {tag.decode()}")
-        for key, _ in pace(node.graph.pins.scan()):
+        for key, _ in pace(db.graph.pins.scan()):
             self._hold(key, Need.WHOLE, "a pin")
         self._read_branches(retention)
         self._read_holds()
         self._settle_needs()
 
     def _read_states(self, notes: Notes) -> None:
-        node, parents = self._node, []
-        for key, record in self._pace(node.graph.states.scan()):
+        db, parents = self._db, []
+        for key, record in self._pace(db.graph.states.scan()):
             stock = self.by_key[key] = Stock(
                 key,
                 record.step_key,
@@ -97,8 +99,8 @@ class Survey:
                 notes.last_used.get(key) or record.created_ns,
                 record.cost_ns,
                 record.evicted,
-                is_repeatable(node, record),
-                fetchable=record.origin == "remote" and node.store.fetch_missing is not None,
+                is_repeatable(db, record),
+                fetchable=record.origin == "remote" and db.store.fetch_missing is not None,
             )
             parents.append((stock, record.parent.raw if record.parent else b""))
             if record.origin in ("import", "commit"):
@@ -109,11 +111,11 @@ class Survey:
                 stock.parent = parent
 
     def _read_branches(self, retention: Retention) -> None:
-        node = self._node
+        db = self._db
         # For each branch whose history counts, who needs it, and up to which step.
         histories = {branch_id: heir for branch_id, heir in retention.heirs.items() if heir[1] >= 0}
         for branch_id, (heir, _) in histories.items():
-            if ancestor := node.branches.find(branch_id):
+            if ancestor := db.branches.find(branch_id):
                 self._hold(ancestor.record.base.raw, Need.NAME, _history_of(heir))
         for family in retention.families():
             for record in (each.record for each in family.distinct() if retention.holds_states(each)):
@@ -121,13 +123,13 @@ class Survey:
                 if record.length > record.forked_at:
                     self._hold(record.base.raw, Need.NAME, _history_of(record.id))
                     histories[record.id] = record.id, record.length
-        for _, row in self._pace(node.branches.steps.scan()):
+        for _, row in self._pace(db.branches.steps.scan()):
             if (history := histories.get(row.step.branch)) and row.step.index <= history[1]:
                 self._hold(row.step.state.raw, Need.NAME, _history_of(history[0]))
 
     def _read_holds(self) -> None:
-        mounts = {each.state: path for path, each in list(self._node.user_mounts.by_path.items())}
-        for state in self._node.graph.held():
+        mounts = {each.state: path for path, each in list(self._db.user_mounts.by_path.items())}
+        for state in self._db.graph.held():
             if (stock := self.by_key.get(state.raw)) and stock.need is not Need.WHOLE:
                 self.in_use.add(state)
             holder = f"the mount {mounts[state]}" if state in mounts else "running work"

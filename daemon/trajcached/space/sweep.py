@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from trajcached.node import Node
+from trajcached.space.holdings import Holdings
 from trajcached.space.marks import Marks
 from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
@@ -10,18 +10,18 @@ from trajcached.space.receipts import output_refs
 from trajfs import reach
 
 
-def sweep(node: Node, notes: Notes, pace: Pace, thinned: Container[bytes]) -> int:
+def sweep(db: Holdings, notes: Notes, pace: Pace, thinned: Container[bytes]) -> int:
     """Returns how many went. The `thinned` states lose the chunks that a remote has.
 
     No state may be deleted or evicted meanwhile. One that is named meanwhile is safe unmarked, because it is
-    made of a batch's claims and of the objects of a state that was there before.
+    made of a batch's reservations and of the objects of a state that was there before.
     """
-    store, graph, marks = node.store, node.graph, Marks(node.store, pace)
-    with store.sweeping() as delete_unclaimed:
+    store, graph, marks = db.store, db.graph, Marks(db.store, pace)
+    with store.sweeping() as delete_unreserved:
         # A power cut must not bring back a row whose objects have gone.
-        node.ledger.flush()
+        db.ledger.flush()
         held, thin = graph.held(), []
-        for state in node.mounter.held_states():
+        for state in db.mounter.held_states():
             marks.whole(reach.of_state(state))
         for key, record in pace(graph.states.scan()):
             # What is left of a damaged state stays, so that one healed object heals it.
@@ -32,9 +32,9 @@ def sweep(node: Node, notes: Notes, pace: Pace, thinned: Container[bytes]) -> in
             else:
                 marks.whole(reach.of_state(record.state))
         marks.unfetchable(thin)
-        for _, execution in pace(node.index.executions.scan()):
+        for _, execution in pace(db.index.executions.scan()):
             marks.whole(output_refs(execution))
         for execution in graph.reading.held():
             marks.whole(output_refs(execution))
         pages = ([key for key in pace(page) if key not in marks] for page in store.key_pages())
-        return delete_unclaimed(pages)
+        return delete_unreserved(pages)

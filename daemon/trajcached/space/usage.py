@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from trajcached.node import Node
+from trajcached.space.holdings import Holdings
 
 _MOST_HEADROOM_BYTES = 2 << 30
 _MOST_FLOOR_BYTES = 64 << 20
@@ -61,18 +61,18 @@ class Usage(Struct, frozen=True):
         return self.is_over_budget or self.filesystem_is_full
 
 
-def measure(node: Node) -> Usage:
+def measure(db: Holdings) -> Usage:
     """Costs the same whatever the store holds. Safe in any thread."""
-    folder, tables = node.store.folder, node.store.table_bytes()
+    folder, tables = db.store.folder, db.store.table_bytes()
     disk = os.statvfs(folder)
     size, pages = disk.f_blocks * disk.f_frsize, sum(tables.values())
     return Usage(
         objects=tables["objects"],
         ledger=pages - tables["objects"] + sum(map(_allocated, folder.glob("journal.*"))),
-        anchors=node.mounter.anchor_bytes(),
+        anchors=db.mounter.anchor_bytes(),
         caches=sum(_allocated_under(folder / name) for name in ("imports", "scratch")),
         free_pages=max(0, _allocated(folder / "data.mdb") - pages),
-        budget=node.config.disk_budget_bytes or size // 2,
+        budget=db.config.disk_budget_bytes or size // 2,
         filesystem_size=size,
         filesystem_free=disk.f_bavail * disk.f_frsize,
     )

@@ -4,8 +4,8 @@ A backend implements `protocol`. `transfer` derives the moving of files from tha
 whether a backend can be trusted. `folder` and `drivers` are our own backends.
 """
 
-from trajfs.backends.conformance import Verdict, check
+from trajfs.backends.conformance import CheckResult, check
 from trajfs.backends.finding import find_backend
 from trajfs.backends.protocol import Backend, Box, File, Limit, Ran
 
-__all__ = ["Backend", "Box", "File", "Limit", "Ran", "Verdict", "check", "find_backend"]
+__all__ = ["Backend", "Box", "CheckResult", "File", "Limit", "Ran", "check", "find_backend"]

@@ -23,7 +23,7 @@ _COMMAND_SECONDS = 60
 _ALL_BYTES = bytes(range(256)) + b" \r\n\n"
 
 
-class Verdict(Struct, frozen=True):
+class CheckResult(Struct, frozen=True):
     """A `limit` is a check that fails just as the backend declares."""
 
     check: str
@@ -31,7 +31,7 @@ class Verdict(Struct, frozen=True):
     detail: str = ""
 
 
-def check(backend: Backend, only: str = "") -> Iterator[Verdict]:
+def check(backend: Backend, only: str = "") -> Iterator[CheckResult]:
     """Run the checks whose names start with `only`. Each uses new boxes and destroys them."""
     for name, sample in {"a new box is blank": Sample(), **samples()}.items():
         if name.startswith(only):
@@ -42,17 +42,19 @@ def check(backend: Backend, only: str = "") -> Iterator[Verdict]:
             yield _judge(name, partial(behaviour, backend), set())
 
 
-def _judge(name: str, trial: Callable[[], None], declared: set[Limit]) -> Verdict:
+def _judge(name: str, trial: Callable[[], None], declared: set[Limit]) -> CheckResult:
     limits = " or ".join(sorted(limit.value for limit in declared))
     try:
         trial()
     except TrajCacheError as error:
         return (
-            Verdict(name, "limit", f"cannot keep {limits}") if declared else Verdict(name, "fail", str(error))
+            CheckResult(name, "limit", f"cannot keep {limits}")
+            if declared
+            else CheckResult(name, "fail", str(error))
         )
     if declared:
-        return Verdict(name, "fail", f"the backend declares that it cannot keep {limits}, but it does")
-    return Verdict(name, "pass")
+        return CheckResult(name, "fail", f"the backend declares that it cannot keep {limits}, but it does")
+    return CheckResult(name, "pass")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from trajfs import blobs
 from trajfs.editor import check_depth
 from trajfs.mounts import journal, kernel
 from trajfs.mounts.changes import Changes, Intake, Seen
-from trajfs.mounts.mount import Observation, Plan
+from trajfs.mounts.mount import MountSpec, Observation
 from trajfs.mounts.protocol import CHUNKS_FILE, AddView, Draft, Drafts, Fault, Freeze, Inspect, Thaw
 from trajfs.mounts.servers import ServerDied, Servers, Watch
 from trajfs.objects import CHUNK_BYTES, Entry
@@ -24,7 +24,7 @@ _NODE_BYTES = 1024
 
 
 class FuseBacking:
-    def __init__(self, store: Store, servers: Servers, plan: Plan) -> None:
+    def __init__(self, store: Store, servers: Servers, plan: MountSpec) -> None:
         self.arrangement = f"fuse+owner:{plan.owner[0]}:{plan.owner[1]}" if plan.owner else "fuse"
         self._plan = plan
         dedicated = plan.at is not None and os.geteuid() != 0
@@ -96,12 +96,12 @@ class FuseBacking:
         return total
 
 
-def read_offline(plan: Plan, intake: Intake) -> Changes:
+def read_offline(plan: MountSpec, intake: Intake) -> Changes:
     return _Reader(plan, intake, journal.replay(plan.folder)).changes()
 
 
 class _Reader:
-    def __init__(self, plan: Plan, intake: Intake, drafts: Drafts) -> None:
+    def __init__(self, plan: MountSpec, intake: Intake, drafts: Drafts) -> None:
         self._plan = plan
         self._intake = intake
         self._drafts = drafts

@@ -34,7 +34,7 @@ class Snapshot(Struct, frozen=True):
     disk_may_have_filled: bool = False
 
 
-class Plan(Struct, frozen=True):
+class MountSpec(Struct, frozen=True):
     """What a driver is to mount. `folder` is the mount's own, and `at` is set for a user's mount.
 
     Stored uid and gid 0 show as `owner`, and what that user writes is stored under them.
@@ -52,7 +52,7 @@ class Plan(Struct, frozen=True):
     @classmethod
     def of(
         cls, reader: Reader, state: State, folder: Path, at: Path | None, seed: bytes, private: PrivateFiles
-    ) -> "Plan":
+    ) -> "MountSpec":
         seeded = entropy.region_files(reader, state, seed)
         added = entropy.region_files(reader, state, seed, private) if private else seeded
         return cls(state, folder, at, added, seeded, private)
@@ -100,7 +100,7 @@ class Mount:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: MountSpec,
         backing: Backing,
         on_settle: Callable[[State], None],
         on_close: Callable[["Mount"], None],

@@ -21,7 +21,7 @@ from trajfs.mounts.anchors import Anchors
 from trajfs.mounts.children import log
 from trajfs.mounts.fuse_driver import FuseBacking
 from trajfs.mounts.janitor import Janitor
-from trajfs.mounts.mount import Backing, Mount, Plan
+from trajfs.mounts.mount import Backing, Mount, MountSpec
 from trajfs.mounts.overlay_driver import SPARSE, OverlayDriver
 from trajfs.mounts.protocol import Owner
 from trajfs.mounts.recovery import Abandoned, Record
@@ -52,7 +52,7 @@ class Mounter:
         self._source = kernel.SOURCE_PREFIX + _SOURCE.of(bytes(folder)).hex()[:12]
         self._lock = threading.Condition()
         self._mounts: set[Mount] = set()
-        self._arriving: dict[Path, Plan] = {}
+        self._arriving: dict[Path, MountSpec] = {}
         self._abandoned: list[Abandoned] = []
         self._numbers = itertools.count(1)
         self._closed = False
@@ -91,7 +91,7 @@ class Mounter:
             folder = self._folder / "users" / uuid.uuid4().hex
         else:
             folder = self._folder / "steps" / str(next(self._numbers))
-        plan = Plan.of(self._store, state, folder, at, seed, private)
+        plan = MountSpec.of(self._store, state, folder, at, seed, private)
         owner = caller if caller and caller[0] and os.geteuid() == 0 else None
         if owner and state.config.kind == "workspace":
             plan = replace(plan, owner=owner)
@@ -173,7 +173,7 @@ class Mounter:
         if self._overlay:
             self._overlay.close()
 
-    def _reserve(self, plan: Plan) -> None:
+    def _reserve(self, plan: MountSpec) -> None:
         with self._lock:
             if self._closed:
                 raise Refused("the daemon is shutting down")
@@ -181,7 +181,7 @@ class Mounter:
                 raise Refused(f"{plan.at} is already a mount point; unmount it or choose another folder")
             self._arriving[plan.folder] = plan
 
-    def _plans(self) -> list[Plan]:
+    def _plans(self) -> list[MountSpec]:
         return [*self._arriving.values(), *(mount.plan for mount in self._mounts)]
 
     def _prepare_mount_point(self, at: Path, owner: Owner | None) -> None:
@@ -203,7 +203,7 @@ class Mounter:
         except OSError as error:
             raise Refused(f"cannot mount at {at}: {error.strerror}") from error
 
-    def _back(self, plan: Plan) -> Backing:
+    def _back(self, plan: MountSpec) -> Backing:
         def attempt() -> Backing:
             backing = self._overlay.mount(plan) if self._overlay else None
             return backing or FuseBacking(self._store, self._servers, plan)
@@ -261,7 +261,7 @@ class Mounter:
             folder = self._folder / "steps" / "probe"
             folder.mkdir()
             self._janitor.remove_soon(folder)
-            overlay.probe(Plan(State(Tree(new_directory(b"")), RunConfig("image")), folder))
+            overlay.probe(MountSpec(State(Tree(new_directory(b"")), RunConfig("image")), folder))
         except (OSError, TrajCacheError) as error:
             if overlay:
                 overlay.close()

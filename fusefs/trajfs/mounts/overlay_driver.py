@@ -23,7 +23,7 @@ from trajfs.mounts.anchors import Anchor, Anchors, Line
 from trajfs.mounts.changes import Intake, with_ancestors
 from trajfs.mounts.disk import DiskWatch
 from trajfs.mounts.janitor import Janitor
-from trajfs.mounts.mount import Observation, Plan
+from trajfs.mounts.mount import MountSpec, Observation
 from trajfs.mounts.protocol import AddView, Fault
 from trajfs.mounts.servers import Server, Servers, Watch
 from trajfs.mounts.sparse import sparse_files
@@ -51,7 +51,7 @@ class OverlayBacking:
     def __init__(
         self,
         driver: "OverlayDriver",
-        plan: Plan,
+        plan: MountSpec,
         line: Line,
         plain_layers: list[Path],
         watch: Watch | None,
@@ -115,7 +115,7 @@ class OverlayDriver:
     def close(self) -> None:
         os.close(self._folder_fd)
 
-    def mount(self, plan: Plan) -> OverlayBacking | None:
+    def mount(self, plan: MountSpec) -> OverlayBacking | None:
         """None if this mount needs the fuse driver."""
         if plan.owner:
             return None
@@ -144,7 +144,7 @@ class OverlayDriver:
             self._mount(plan, top, views + [path / plain.TREE / top_name for path in plain_layers])
             return OverlayBacking(self, plan, line, plain_layers, watch, held)
 
-    def probe(self, plan: Plan) -> None:
+    def probe(self, plan: MountSpec) -> None:
         """The kernel drops an option that it cannot honour, and mounts all the same."""
         top = plan.state.tree.root
         with ExitStack() as held:
@@ -157,7 +157,7 @@ class OverlayDriver:
                 raise Refused("overlayfs cannot keep hard links there")
 
     def _views(
-        self, held: ExitStack, plan: Plan, top: Entry, anchor: Anchor | None, omitted: tuple[bytes, ...]
+        self, held: ExitStack, plan: MountSpec, top: Entry, anchor: Anchor | None, omitted: tuple[bytes, ...]
     ) -> tuple[list[Path], Watch | None]:
         tree, servers = plan.state.tree, self._servers
         beneath = anchor.state.tree if anchor else None
@@ -183,7 +183,7 @@ class OverlayDriver:
             paths.insert(0, layer.path)
         return paths, Watch(server, [path.parent.name for path in paths], shared=not is_new)
 
-    def _mount(self, plan: Plan, top: Entry, layers: list[Path]) -> None:
+    def _mount(self, plan: MountSpec, top: Entry, layers: list[Path]) -> None:
         skip = len(str(self._folder))
         *lower, own = (
             f"/proc/self/fd/{self._folder_fd}{str(path)[skip:]}" for path in (*layers, plan.folder)

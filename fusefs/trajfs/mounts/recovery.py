@@ -12,7 +12,7 @@ from trajfs import entropy
 from trajfs.entropy import PrivateFiles
 from trajfs.mounts import fuse_driver, upper
 from trajfs.mounts.changes import Intake
-from trajfs.mounts.mount import Plan
+from trajfs.mounts.mount import MountSpec
 from trajfs.mounts.snapshots import Assembly
 from trajfs.state import State
 from trajfs.store import Batch
@@ -80,7 +80,7 @@ class Abandoned:
     def snapshot(self, batch: Batch) -> State:
         """What the mount held. Writes into entropy regions are left out."""
         record = self._record
-        plan = Plan.of(batch, self.base, self.folder, self.path, record.seed, record.private)
+        plan = MountSpec.of(batch, self.base, self.folder, self.path, record.seed, record.private)
         intake = Intake(batch, entropy.coverage_of(self.base.regions), {}, quiet=True, keeps_private=False)
         changes = (upper.read_offline if upper.exists(plan) else fuse_driver.read_offline)(plan, intake)
         assembly = Assembly(intake, self.base, plan.added, plan.top, changes)

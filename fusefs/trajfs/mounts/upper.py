@@ -17,7 +17,7 @@ from trajfs import blobs, trees
 from trajfs.editor import check_depth
 from trajfs.mounts import kernel
 from trajfs.mounts.changes import OVERLAY_XATTR, Changes, Intake, Seen, SideBatch, links_of
-from trajfs.mounts.mount import Plan
+from trajfs.mounts.mount import MountSpec
 from trajfs.mounts.plain import Handles
 from trajfs.objects import Blob, Entry, Listing
 from trajfs.store import Batch
@@ -37,11 +37,11 @@ _FUSE_HANDLE = struct.Struct("=III")
 _LOW = 0xFFFFFFFF
 
 
-def exists(plan: Plan) -> bool:
+def exists(plan: MountSpec) -> bool:
     return (plan.folder / UPPER).is_dir()
 
 
-def read_offline(plan: Plan, intake: Intake) -> Changes:
+def read_offline(plan: MountSpec, intake: Intake) -> Changes:
     return Reader(plan, intake, None, []).changes()
 
 
@@ -63,7 +63,7 @@ def written_bytes(folder: Path) -> int:
 class Reader:
     """`merged` is the overlay itself, while it is mounted. `handles` are the files that describe its layers."""
 
-    def __init__(self, plan: Plan, intake: Intake, merged: Path | None, handles: list[Path]) -> None:
+    def __init__(self, plan: MountSpec, intake: Intake, merged: Path | None, handles: list[Path]) -> None:
         self._plan = plan
         self._intake = intake
         self._merged = merged and bytes(merged)

@@ -1,7 +1,6 @@
 """Daemons that share a remote."""
 
 import os
-import time
 
 from tests.daemons import Daemon
 
@@ -21,10 +20,6 @@ class Machine(Daemon):
 def introduce(*machines):
     for machine in machines:
         machine.fleet.trust(*(other.key for other in machines if other is not machine))
-
-
-def next_second():
-    time.sleep(1.01 - time.time() % 1)
 
 
 def recipe_of(base, *commands, **settings):

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from trajcache.errors import Damaged
 from trajcached.fleet import packs
-from trajcached.fleet.atlas import Atlas
 from trajcached.fleet.bucket import Bucket
 from trajcached.fleet.contents import Contents
 from trajcached.fleet.download import Downloads
-from trajcached.fleet.shelf import Shelf
+from trajcached.fleet.locations import Locations
+from trajcached.fleet.remote_packs import RemotePacks
 from trajcached.fleet.upload import Upload
-from trajcached.graph import Graph
-from trajcached.ledger import Ledger
+from trajcached.tables.graph import Graph
+from trajcached.tables.ledger import Ledger
 from trajfs import blobs, reach, trees
 from trajfs.editor import Editor
 from trajfs.objects import CHUNK_BYTES, MAX_DEPTH, Blob, Entry, Kind, Listing, new_directory
@@ -34,16 +34,19 @@ class End:
     def __init__(self, folder, remote):
         self.store = Store(folder)
         self.ledger = Ledger(self.store)
-        self.graph, self.shelf = Graph(self.ledger), Shelf(Bucket(f"file://{remote}"), Atlas(self.store))
-        self.contents = Contents(self.store, self.shelf)
-        self.downloads = Downloads(self.store, self.graph, self.shelf, self.contents)
+        self.graph, self.remote = (
+            Graph(self.ledger),
+            RemotePacks(Bucket(f"file://{remote}"), Locations(self.store)),
+        )
+        self.contents = Contents(self.store, self.remote)
+        self.downloads = Downloads(self.store, self.graph, self.remote, self.contents)
         self.store.fetch_missing = self.contents.fetch
 
     def push(self, build):
         with self.store.batch() as batch:
             state = build(batch)
             batch.commit()
-        Upload(self.store, self.shelf).state(state)
+        Upload(self.store, self.remote).state(state)
         return state
 
     def fetch(self, state):
@@ -51,7 +54,7 @@ class End:
             self.graph.add(change, found, "remote")
 
     def close(self):
-        self.shelf.close()
+        self.remote.close()
         self.ledger.close()
         self.store.close()
 
@@ -223,14 +226,14 @@ def test_the_end_of_a_long_rollout_takes_few_requests(ends):
     b.fetch(state)
     for name, entry in trees.entries(b.store, tree.root.listing):
         assert blobs.read(b.store, entry.blob) == b"file " + name
-    assert b.shelf.bucket.traffic.requests < 40
+    assert b.remote.bucket.traffic.requests < 40
 
 
 def test_reading_on_reads_further_ahead_and_a_jump_does_not(ends):
     (a, b), data = ends, random.Random(0).randbytes(20 << 20)
     state = a.push(lambda batch: holding({b"f": replace(FILE, blob=blobs.write(batch, data))})(batch))
     b.fetch(state)
-    blob, traffic = trees.lookup(b.store, state.tree.root, b"f").blob, b.shelf.bucket.traffic
+    blob, traffic = trees.lookup(b.store, state.tree.root, b"f").blob, b.remote.bucket.traffic
     assert blobs.read(b.store, blob, 19 << 20, 1) == data[19 << 20 :][:1]
     assert traffic.received_bytes < 1 << 20
     assert blobs.read(b.store, blob) == data
@@ -243,7 +246,7 @@ def test_a_second_store_with_the_same_files_sends_only_what_differs(ends):
         end.push(
             lambda batch, name=name: holding({name: replace(FILE, blob=blobs.write(batch, data))})(batch)
         )
-    assert ends[1].shelf.bucket.traffic.sent_bytes < 10_000
+    assert ends[1].remote.bucket.traffic.sent_bytes < 10_000
 
 
 @pytest.mark.parametrize("content", [encode([bytes(2 << 20)]), encode([b"a", b"b"]), b"\xc1"], ids=range(3))

@@ -27,10 +27,10 @@ def _pair(s3):
 @pytest.fixture
 def pair(_pair):
     yield _pair
-    mend(*_pair)
+    fix(*_pair)
 
 
-def mend(a, b, relay):
+def fix(a, b, relay):
     relay.budget, relay.stalled = float("inf"), False
     for machine in (a, b):
         eventually(lambda: is_in_touch(machine), "the daemon sees that the server is back")  # noqa: B023
@@ -76,7 +76,7 @@ def test_a_push_and_a_pull_resume_after_the_server_dies(pair, s3, tmp_path):
     with pytest.raises(Unavailable, match="the remote s3://"):
         a.fleet.push(state)
     assert not paths(s3, f"states/{state.content}")
-    mend(*pair)
+    fix(*pair)
     assert 0 < a.fleet.push(state).bytes < size * 0.9
 
     relay.budget = size * 9 // 10
@@ -84,7 +84,7 @@ def test_a_push_and_a_pull_resume_after_the_server_dies(pair, s3, tmp_path):
         b.fleet.pull(state)
     with pytest.raises(Damaged, match="filesystem failed"):
         b.api.sh(state, "cksum big")
-    mend(*pair)
+    fix(*pair)
     assert 0 < b.fleet.pull(state).bytes < size * 0.9
     relay.budget = 0
     assert b.api.sh(state, "cksum big").stdout == a.api.sh(state, "cksum big").stdout
@@ -103,7 +103,7 @@ def test_a_server_that_hangs_costs_one_wait_and_one_warning(pair):
     assert relay.connections - connections <= 1 + time.monotonic() - started
     assert b.log.read_text().count("WARNING") == warnings + 1
 
-    mend(*pair)
+    fix(*pair)
     b.fleet.push(base)
     recipe = recipe_of(base, "echo back", reuse="first")
     a.api.realize(recipe)

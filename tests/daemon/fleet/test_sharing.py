@@ -6,10 +6,11 @@ from contextlib import suppress
 
 import pytest
 
-from tests.daemon.engine.support import ROLL, workspace
-from tests.daemon.engine.test_claims import TOOLS
-from tests.daemon.engine.test_claims import recipe as recipe_with
-from tests.daemon.fleet.machines import next_second, recipe_of
+from tests.daemon.cache.test_claims import TOOLS
+from tests.daemon.cache.test_claims import recipe as recipe_with
+from tests.daemon.fleet.machines import recipe_of
+from tests.daemon.support import ROLL, workspace
+from tests.daemons import next_second
 from tests.support import eventually
 from trajcache.errors import InvalidInput, NotFound, Refused
 
@@ -62,7 +63,7 @@ def test_untrusted_claims_are_ignored_and_pull_says_so(site):
     site.a.api.realize(recipe)
     site.a.fleet.push(recipe)
     site.b.fleet.distrust(site.a.key)
-    with pytest.raises(NotFound, match=f"a claim by {site.a.key} was ignored"):
+    with pytest.raises(NotFound, match=f"a statement by {site.a.key} was ignored"):
         site.b.fleet.pull(recipe)
     assert site.b.api.realize(recipe).status == "executed"
 

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from trajcache.errors import NotFound
 from trajcache.history import Execution
 from trajcache.names import BranchId, StateId
-from trajcached.graph import Graph, StateRecord
-from trajcached.ledger import Ledger
 from trajcached.space.receipts import output_refs
+from trajcached.tables.graph import Graph, StateRecord
+from trajcached.tables.ledger import Ledger
 from trajfs import patches, reach
 from trajfs.keyset import KeySet
 from trajfs.store import Store

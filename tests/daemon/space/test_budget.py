@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from tests.daemon.engine.support import count
 from tests.daemon.space.support import MB, TOOLS, Rig, filler
+from tests.daemon.support import count
 from tests.daemons import Daemon
 from tests.support import eventually, require_root
 from trajcache.errors import LimitExceeded

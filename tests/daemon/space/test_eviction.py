@@ -5,8 +5,9 @@ import time
 
 import pytest
 
-from tests.daemon.engine.support import ROLL, count, next_second, thrice
 from tests.daemon.space.support import MB, filler
+from tests.daemon.support import ROLL, count, thrice
+from tests.daemons import next_second
 from tests.support import eventually, require_root
 from trajcache.errors import Damaged, NotFound
 

@@ -8,12 +8,12 @@ from contextlib import closing
 import msgspec
 import pytest
 
-from tests.daemon.engine.support import ROLL, workspace
 from tests.daemon.space.support import filler
+from tests.daemon.support import ROLL, workspace
 from trajcache.errors import Damaged, InvalidInput, NotFound
+from trajcached.base.waiting import Stop
 from trajcached.space.pace import Pace
 from trajcached.space.soundness import Soundness
-from trajcached.waiting import Stop
 from trajfs import blobs, patches, reach, trees
 from trajfs.objects import Entry, Listing
 from trajfs.reach import Ref
@@ -167,7 +167,7 @@ def test_inspect_shows_every_kind_and_no_seed(rig):
     assert b"".join(chunks)[: blob["size"]] == rig.client.read_file(base, "a")
     assert space.inspect("links", record["state"]["tree"]["links"]) == [["workspace/a", "workspace/b"]]
     evidence = space.inspect("evidence", record["step_key"])
-    assert space.inspect("execution", evidence["tracks"][0]["execution_id"])["state"] == result.state
+    assert space.inspect("execution", evidence["variants"][0]["execution_id"])["state"] == result.state
     assert space.inspect("action", evidence["action_digest"])["args"] == {"command": "ln a b"}
     assert "seed" not in json.dumps(space.inspect("branch", branch))
     for kind, key, error in [

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.daemon.engine.support import Gate, count
 from tests.daemon.space.support import filler
+from tests.daemon.support import Gate, count
 from tests.support import eventually
 from trajcache.errors import Damaged, NotFound, Unavailable
 from trajcache.records import Binding

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from tests.daemon.service.machine import small_disk
+from tests.daemon.booted_machine import small_disk
 from tests.fusefs.mounts.rig import Rig, sh
 from tests.fusefs.mounts.test_model import ACLS
 from tests.support import CHECKOUT, eventually, require_programs, require_root

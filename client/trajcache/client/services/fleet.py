@@ -121,7 +121,9 @@ class Fleet:
             yield from (pb.AttachMemoryRequest(data=data) for data in chunks(os.fsencode(image)))
             yield pb.AttachMemoryRequest(last=True)
 
-        (response,) = self._connection.upload("FleetService/AttachMemory", requests, pb.AttachMemoryResponse)
+        (response,) = self._connection.upload(
+            "FleetService/AttachMemory", requests(), pb.AttachMemoryResponse
+        )
         return StateId(response.state)
 
     def memory(self, target: Target, host: Mapping[str, str] | None = None) -> MemoryInfo:

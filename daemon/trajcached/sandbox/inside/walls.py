@@ -1,4 +1,4 @@
-"""Turns a fresh set of namespaces into a sandbox."""
+"""FairLimiter a fresh set of namespaces into a sandbox."""
 
 import fcntl
 import os

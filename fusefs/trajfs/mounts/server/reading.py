@@ -17,7 +17,7 @@ from trajfs import blobs
 from trajfs.mounts.changes import escape_xattr
 from trajfs.mounts.protocol import AddView, Fault, Fetch, Log, encode
 from trajfs.mounts.server import loop
-from trajfs.mounts.server.view import PRIVATE_FOLDER, Folder, Node, Table, View
+from trajfs.mounts.server.view import PRIVATE_FOLDER, Folder, Inode, Table, View
 from trajfs.mounts.server.writable import WritableView
 from trajfs.objects import CHUNK_BYTES, MAX_NAME_BYTES
 from trajfs.store import Store
@@ -70,7 +70,7 @@ class Reading:
         self._events = events
         self._scratch = scratch
         self._fetching: dict[bytes, loop.Waiters] = {}
-        self._listings: dict[int, list[tuple[bytes, Node | None]]] = {}
+        self._listings: dict[int, list[tuple[bytes, Inode | None]]] = {}
         self._open_folders: dict[int, int] = {}
         self._handles = itertools.count(1)
         # pyfuse3 has sent each reply before the next handler runs, so one of each will do.
@@ -97,7 +97,7 @@ class Reading:
             self._events.send_bytes(encode(Fetch(key)))
         await loop.wait_in(self._fetching[key])
 
-    def failed(self, node: Node | None, error: Exception) -> FUSEError:
+    def failed(self, node: Inode | None, error: Exception) -> FUSEError:
         """Count a fault against the node's view, or against all if the node is unknown."""
         expected = isinstance(error, Damaged | OSError)
         full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
@@ -108,7 +108,7 @@ class Reading:
         self._events.send_bytes(encode(Log(f"a mount returned an error: {text}")))
         return FUSEError(errno.ENOSPC if full else errno.EIO)
 
-    def attributes(self, node: Node) -> EntryAttributes:
+    def attributes(self, node: Inode) -> EntryAttributes:
         entry = node.entry
         reply: Any = self._attributes
         reply.st_ino = node.id
@@ -152,14 +152,14 @@ class Reading:
         return self.attributes(node) if node else self._absent
 
     @handler
-    def getattr(self, node: Node, ctx: RequestContext) -> EntryAttributes:
+    def getattr(self, node: Inode, ctx: RequestContext) -> EntryAttributes:
         return self.attributes(node)
 
     @handler
-    def readlink(self, node: Node, ctx: RequestContext) -> bytes:
+    def readlink(self, node: Inode, ctx: RequestContext) -> bytes:
         return node.entry.target
 
-    def opened(self, node: Node, flags: int) -> FileInfo:
+    def opened(self, node: Inode, flags: int) -> FileInfo:
         view = node.view
         if flags & os.O_ACCMODE == os.O_RDWR and isinstance(view, WritableView):
             view.mappable.add(node.id)
@@ -172,7 +172,7 @@ class Reading:
         # A region's file is not cached between opens, so that every reader is noticed.
         return FileInfo(node.id, False, not node.secret)
 
-    def _push(self, node: Node) -> None:
+    def _push(self, node: Inode) -> None:
         if node.entry.blob and self.table.first_open(node.id):
             try:
                 data = blobs.read(self.table.store, node.entry.blob)
@@ -181,7 +181,7 @@ class Reading:
                 return
 
     @handler
-    def release(self, node: Node) -> None:
+    def release(self, node: Inode) -> None:
         node.opens -= 1
         if not node.opens:
             if isinstance(node.view, WritableView):
@@ -190,7 +190,7 @@ class Reading:
                 node.view.let_go(node)
 
     @handler
-    def read(self, node: Node, offset: int, length: int) -> bytes:
+    def read(self, node: Inode, offset: int, length: int) -> bytes:
         if node.secret:
             node.view.entropy_reads += 1
         if node.changed:
@@ -229,14 +229,14 @@ class Reading:
         self._listings.pop(handle, None)
 
     @handler
-    def getxattr(self, node: Node, name: bytes, ctx: RequestContext) -> bytes:
+    def getxattr(self, node: Inode, name: bytes, ctx: RequestContext) -> bytes:
         for key, value in node.entry.xattrs:
             if _shown_xattr(node, key) == name:
                 return value
         raise FUSEError(errno.ENODATA)
 
     @handler
-    def listxattr(self, node: Node, ctx: RequestContext) -> Sequence[bytes]:
+    def listxattr(self, node: Inode, ctx: RequestContext) -> Sequence[bytes]:
         names = [_shown_xattr(node, key) for key, _ in node.entry.xattrs]
         return [name for name in names if ctx.uid == 0 or not name.startswith(b"trusted.")]
 
@@ -252,5 +252,5 @@ class Reading:
         return reply
 
 
-def _shown_xattr(node: Node, name: bytes) -> bytes:
+def _shown_xattr(node: Inode, name: bytes) -> bytes:
     return name if isinstance(node.view, WritableView) else escape_xattr(name)

@@ -30,7 +30,7 @@ _LOW = 0xFFFFFFFF
 _WHITEOUT = Entry(stat.S_IFCHR, inode=1)
 
 
-class Node(Struct, gc=False, eq=False):
+class Inode(Struct, gc=False, eq=False):
     """`parent` and `name` say where a directory is, and where any other node was found."""
 
     id: int
@@ -51,12 +51,12 @@ class Node(Struct, gc=False, eq=False):
     chunks: dict[int, int] | None = None
 
 
-class Folder(Node, gc=False):
+class Folder(Inode, gc=False):
     """`size` counts names. `children` overrides the stored ones, and `fresh` are those that override none."""
 
     origin: bytes | None = None
     under: Listing | None = None
-    children: dict[bytes, Node | None] = {}
+    children: dict[bytes, Inode | None] = {}
     fresh: set[bytes] | None = None
     pages: dict[bytes, int] = {}
 
@@ -74,7 +74,7 @@ class Table:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, Inode] = {}
         self.pages: dict[int, Page | None] = {}
         self._last_page = 0
 
@@ -87,7 +87,7 @@ class Table:
                 self.pages[self._last_page] = page
                 return self._last_page
 
-    def find(self, id: int) -> Node | None:
+    def find(self, id: int) -> Inode | None:
         if node := self.nodes.get(id):
             return node
         page = self.pages.get(id >> _PAGE_SHIFT)
@@ -117,8 +117,8 @@ class View:
         self.spec = spec
         self.uid, self.gid = spec.owner or (os.geteuid(), os.getegid())
         self._pages: list[int] = []
-        self._held: dict[int, Node] = {}
-        self._linked: dict[int, Node] = {}
+        self._held: dict[int, Inode] = {}
+        self._linked: dict[int, Inode] = {}
         self._omitted = frozenset(spec.omitted)
         self._added: dict[bytes, list[PrivateFile]] = {}
         for file in spec.added:
@@ -137,10 +137,10 @@ class View:
     def stored_owner(self, uid: int, gid: int) -> tuple[int, int]:
         return 0 if uid == self.uid else uid, 0 if gid == self.gid else gid
 
-    def hold(self, node: Node) -> None:
+    def hold(self, node: Inode) -> None:
         self._held[node.id] = self.table.nodes[node.id] = node
 
-    def let_go(self, node: Node) -> None:
+    def let_go(self, node: Inode) -> None:
         del self._held[node.id], self.table.nodes[node.id]
 
     def close(self) -> None:
@@ -154,7 +154,7 @@ class View:
             del self.table.pages[number]
         self.__dict__.clear()
 
-    def child(self, folder: Folder, name: bytes) -> Node | None:
+    def child(self, folder: Folder, name: bytes) -> Inode | None:
         if name in folder.children:
             return folder.children[name]
         listing, depth = folder.entry.listing, 0
@@ -178,11 +178,11 @@ class View:
         id = self._page(folder, listing.node) | list(stored.entries).index(name) << 32 | entry.inode & _LOW
         return self.table.nodes.get(id) or self.node(id, folder, name, entry)
 
-    def children(self, folder: Folder) -> list[tuple[bytes, Node | None]]:
+    def children(self, folder: Folder) -> list[tuple[bytes, Inode | None]]:
         """The directory's names. Those with no node are to be sought in `folder.children`."""
         assert folder.entry.listing is not None
         if folder.under is None:
-            found: dict[bytes, Node | None] = dict(self._stored(folder, folder.entry.listing))
+            found: dict[bytes, Inode | None] = dict(self._stored(folder, folder.entry.listing))
         else:
             names = [
                 name for name, _, _ in diff.changed_names(self.store, folder.under, folder.entry.listing)
@@ -191,22 +191,22 @@ class View:
             found = {name: self.child(folder, name) for name in sorted(names)}
         return list((found | dict.fromkeys(folder.children)).items())
 
-    def node(self, id: int, parent: Folder, name: bytes, entry: Entry) -> Node:
+    def node(self, id: int, parent: Folder, name: bytes, entry: Entry) -> Inode:
         """The node for a stored entry. Only directories and hard links are remembered."""
         size = entry.blob.size if entry.blob else len(entry.target)
         if entry.listing is None and entry.links == 1:
-            return Node(id, self, entry, parent, name, size)
+            return Inode(id, self, entry, parent, name, size)
         path = join(parent.origin or b"", name)
         if entry.listing is not None:
             beneath = parent.under and trees.find(self.store, parent.under, name)
             return self._folder(id, parent, name, entry, path, beneath.listing if beneath else None)
         group = links_of(self.store, self.spec.links).group_of[path]
         if group not in self._linked:
-            self._linked[group] = Node(id, self, entry, parent, name, size, entry.links, group)
+            self._linked[group] = Inode(id, self, entry, parent, name, size, entry.links, group)
             self.hold(self._linked[group])
         return self._linked[group]
 
-    def _stored(self, folder: Folder, listing: Listing) -> Iterator[tuple[bytes, Node]]:
+    def _stored(self, folder: Folder, listing: Listing) -> Iterator[tuple[bytes, Inode]]:
         if not listing.names:
             return
         stored = self.store.node(listing.node)
@@ -243,7 +243,7 @@ class View:
                 folder.children[name] = self._folder(id, folder, name, file.entry, file.path, None)
                 folder.links += 1
             else:
-                node = Node(id, self, file.entry, folder, name, len(file.data or file.entry.target))
+                node = Inode(id, self, file.entry, folder, name, len(file.data or file.entry.target))
                 node.secret = file.data
                 folder.children[name] = node
                 self.hold(node)
@@ -251,8 +251,8 @@ class View:
         return folder
 
     @cached_property
-    def _whiteout(self) -> Node:
-        node = Node(self.new_id(_WHITEOUT.inode), self, _WHITEOUT, None, b"")
+    def _whiteout(self) -> Inode:
+        node = Inode(self.new_id(_WHITEOUT.inode), self, _WHITEOUT, None, b"")
         self.hold(node)
         return node
 

@@ -13,7 +13,7 @@ from trajfs import blobs
 from trajfs.mounts import kernel
 from trajfs.mounts.journal import Journal, write_all
 from trajfs.mounts.protocol import CHUNKS_FILE, AddView, Draft, Drafts
-from trajfs.mounts.server.view import Folder, Node, Table, View
+from trajfs.mounts.server.view import Folder, Inode, Table, View
 from trajfs.objects import CHUNK_BYTES, Entry
 
 
@@ -22,7 +22,7 @@ class WritableView(View):
         self._directory = Path(os.fsdecode(spec.folder))
         self.journal = Journal(self._directory) if spec.journaled else None
         super().__init__(table, spec)
-        self.changed: dict[int, Node] = {}
+        self.changed: dict[int, Inode] = {}
         # Files open for reading and writing, whose changes may still be in a mapping.
         self.mappable: set[int] = set()
         self._step = Drafts(self.root.id)
@@ -53,28 +53,28 @@ class WritableView(View):
         if self._latest_ns < time_ns <= time.time_ns():
             self._latest_ns = time_ns
 
-    def update(self, node: Node, **fields: object) -> None:
+    def update(self, node: Inode, **fields: object) -> None:
         self._mark(node)
         node.entry = replace(node.entry, ctime_ns=self.now(), **fields)
 
-    def modify(self, node: Node) -> None:
+    def modify(self, node: Inode) -> None:
         self._mark(node)
         now = self.now()
         node.entry = replace(node.entry, mtime_ns=now, ctime_ns=now)
 
-    def create(self, folder: Folder, name: bytes, entry: Entry) -> Node:
+    def create(self, folder: Folder, name: bytes, entry: Entry) -> Inode:
         self._last_inode += 1
         id, now = self._id_page | self._last_inode, self.now()
         entry = replace(entry, mtime_ns=now, ctime_ns=now, inode=id & 0xFFFFFFFF)
         if entry.listing is None:
-            node = Node(id, self, entry, None, name, len(entry.target))
+            node = Inode(id, self, entry, None, name, len(entry.target))
         else:
             node = Folder(id, self, entry, None, name, 0, 2)
         self._mark(node)
         self.bind(folder, name, None, node)
         return node
 
-    def bind(self, folder: Folder, name: bytes, old: Node | None, new: Node | None) -> None:
+    def bind(self, folder: Folder, name: bytes, old: Inode | None, new: Inode | None) -> None:
         """Make `name` lead to `new` where it led to `old`. The caller counts the links of both."""
         for node in (old, new):
             if node:
@@ -93,7 +93,7 @@ class WritableView(View):
         if isinstance(new, Folder):
             new.parent, new.name = folder, name
 
-    def forget(self, node: Node) -> None:
+    def forget(self, node: Inode) -> None:
         """The kernel is done with a node that has no name."""
         self._cut(node, 0)
         self.let_go(node)
@@ -104,7 +104,7 @@ class WritableView(View):
             self._step.nodes.pop(node.id, None)
             self._step.dropped.append(node.id)
 
-    def read(self, node: Node, offset: int, length: int) -> bytes:
+    def read(self, node: Inode, offset: int, length: int) -> bytes:
         end = min(node.size, offset + length)
         pieces = []
         while offset < end:
@@ -114,11 +114,11 @@ class WritableView(View):
             offset += wanted
         return b"".join(pieces)
 
-    def write(self, node: Node, offset: int, data: bytes) -> None:
+    def write(self, node: Inode, offset: int, data: bytes) -> None:
         self.modify(node)
         self._write(node, offset, data)
 
-    def truncate(self, node: Node, size: int) -> None:
+    def truncate(self, node: Inode, size: int) -> None:
         self.modify(node)
         number, within = divmod(size, CHUNK_BYTES)
         if size < node.size:
@@ -159,7 +159,7 @@ class WritableView(View):
             everything.nodes[id] = _draft(node, node.chunks or {}, children)
         return everything
 
-    def _mark(self, node: Node) -> None:
+    def _mark(self, node: Inode) -> None:
         if not node.changed:
             node.changed, node.kept = True, node.entry.blob.size if node.entry.blob else 0
             self.changed[node.id] = node
@@ -175,12 +175,12 @@ class WritableView(View):
         if node.secret and not node.version:
             self._write(node, 0, node.secret)
 
-    def _name(self, folder: Folder, name: bytes, node: Node | None) -> None:
+    def _name(self, folder: Folder, name: bytes, node: Inode | None) -> None:
         folder.children[name] = node
         if self.journal:
             self._step.nodes[folder.id].children[name] = node.id if node else 0
 
-    def _held_bytes(self, node: Node, number: int, within: int, length: int) -> bytes:
+    def _held_bytes(self, node: Inode, number: int, within: int, length: int) -> bytes:
         """Part of one chunk. It is short where only zeros follow."""
         if node.chunks and number in node.chunks:
             return os.pread(self.chunks_fd, length, node.chunks[number] * CHUNK_BYTES + within)
@@ -189,7 +189,7 @@ class WritableView(View):
             return b""
         return blobs.read(self.store, node.entry.blob, offset, min(length, node.kept - offset))
 
-    def _write(self, node: Node, offset: int, data: bytes) -> None:
+    def _write(self, node: Inode, offset: int, data: bytes) -> None:
         node.version += 1
         rest = memoryview(data)
         while rest:
@@ -207,7 +207,7 @@ class WritableView(View):
             offset += len(piece)
             node.size = max(node.size, offset)
 
-    def _new_slot(self, node: Node, number: int, data: bytes | memoryview) -> None:
+    def _new_slot(self, node: Inode, number: int, data: bytes | memoryview) -> None:
         slot, self._slots = self._slots, self._slots + 1
         write_all(self.chunks_fd, data, slot * CHUNK_BYTES)
         if node.chunks is None:
@@ -218,7 +218,7 @@ class WritableView(View):
         if self.journal:
             self._step.nodes[node.id].chunks[number] = slot
 
-    def _cut(self, node: Node, count: int) -> None:
+    def _cut(self, node: Inode, count: int) -> None:
         chunks = node.chunks or {}
         beyond = range(count, blobs.chunk_count(node.size))
         for number in [n for n in (beyond if len(beyond) < len(chunks) else chunks) if n >= count]:
@@ -228,7 +228,7 @@ class WritableView(View):
                     draft.chunks[number] = -1
 
 
-def _draft(node: Node, chunks: dict[int, int], children: dict[bytes, int]) -> Draft:
+def _draft(node: Inode, chunks: dict[int, int], children: dict[bytes, int]) -> Draft:
     origin = node.origin if isinstance(node, Folder) else None
     return Draft(
         node.entry, origin, node.group, node.links, node.size, node.kept, node.version, chunks, children

@@ -12,7 +12,7 @@ from pyfuse3 import EntryAttributes, FileInfo, FUSEError, RequestContext, Setatt
 
 from trajfs.mounts.server import acl, loop
 from trajfs.mounts.server.reading import Reading, handler
-from trajfs.mounts.server.view import Folder, Node
+from trajfs.mounts.server.view import Folder, Inode
 from trajfs.mounts.server.writable import WritableView
 from trajfs.objects import Blob, Entry, Listing
 
@@ -30,7 +30,7 @@ def editor(method: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 
     @handler
     @functools.wraps(method)
-    def edit(self: "Filesystem", node: Node, *args: object) -> object:
+    def edit(self: "Filesystem", node: Inode, *args: object) -> object:
         view = node.view
         if not isinstance(view, WritableView):
             raise FUSEError(errno.EROFS)
@@ -68,7 +68,7 @@ class Filesystem(Reading):
                     self.failed(node, error)
 
     @handler
-    def open(self, node: Node, flags: int, ctx: RequestContext) -> FileInfo:
+    def open(self, node: Inode, flags: int, ctx: RequestContext) -> FileInfo:
         if flags & (os.O_ACCMODE | os.O_TRUNC):
             if not isinstance(node.view, WritableView):
                 raise FUSEError(errno.EROFS)
@@ -82,7 +82,7 @@ class Filesystem(Reading):
         return self.opened(node, flags)
 
     @editor
-    def write(self, view: WritableView, node: Node, offset: int, data: bytes) -> int:
+    def write(self, view: WritableView, node: Inode, offset: int, data: bytes) -> int:
         if offset + len(data) > _MAX_FILE_BYTES:
             raise FUSEError(errno.EFBIG)
         view.write(node, offset, data)
@@ -104,7 +104,7 @@ class Filesystem(Reading):
     def setattr(
         self,
         view: WritableView,
-        node: Node,
+        node: Inode,
         wanted: EntryAttributes,
         fields: SetattrFields,
         handle: int | None,
@@ -142,7 +142,7 @@ class Filesystem(Reading):
         ctx: RequestContext,
         target: bytes = b"",
         device: int = 0,
-    ) -> Node:
+    ) -> Inode:
         assert isinstance(folder.view, WritableView)
         uid, gid = folder.view.stored_owner(ctx.uid, ctx.gid)
         is_folder = stat.S_ISDIR(mode)
@@ -183,7 +183,7 @@ class Filesystem(Reading):
 
     @editor
     def link(
-        self, view: WritableView, node: Node, folder_id: int, name: bytes, ctx: RequestContext
+        self, view: WritableView, node: Inode, folder_id: int, name: bytes, ctx: RequestContext
     ) -> EntryAttributes:
         if node.links >= _MAX_LINKS:
             raise FUSEError(errno.EMLINK)
@@ -234,7 +234,7 @@ class Filesystem(Reading):
 
     @editor
     def setxattr(
-        self, view: WritableView, node: Node, name: bytes, value: bytes, ctx: RequestContext
+        self, view: WritableView, node: Inode, name: bytes, value: bytes, ctx: RequestContext
     ) -> None:
         if not name.startswith(_XATTR_FAMILIES):
             raise FUSEError(errno.EOPNOTSUPP)
@@ -249,20 +249,20 @@ class Filesystem(Reading):
         view.update(node, mode=mode, xattrs=xattrs)
 
     @editor
-    def removexattr(self, view: WritableView, node: Node, name: bytes, ctx: RequestContext) -> None:
+    def removexattr(self, view: WritableView, node: Inode, name: bytes, ctx: RequestContext) -> None:
         if name in dict(node.entry.xattrs):
             view.update(node, xattrs=_with_xattr(node, name, None))
         elif name not in (acl.ACCESS, acl.DEFAULT):
             raise FUSEError(errno.ENODATA)
 
-    def _folder_beside(self, node: Node, id: int) -> Folder:
+    def _folder_beside(self, node: Inode, id: int) -> Folder:
         folder = self.table.nodes.get(id)
         if not isinstance(folder, Folder) or folder.view is not node.view:
             raise FUSEError(errno.EXDEV)
         return folder
 
 
-def _replace(view: WritableView, folder: Folder, name: bytes, old: Node | None, new: Node | None) -> None:
+def _replace(view: WritableView, folder: Folder, name: bytes, old: Inode | None, new: Inode | None) -> None:
     if isinstance(old, Folder) and old.size:
         raise FUSEError(errno.ENOTEMPTY)
     view.bind(folder, name, old, new)
@@ -270,7 +270,7 @@ def _replace(view: WritableView, folder: Folder, name: bytes, old: Node | None, 
         old.links = 0 if isinstance(old, Folder) else old.links - 1
 
 
-def _with_xattr(node: Node, name: bytes, value: bytes | None) -> tuple[tuple[bytes, bytes], ...]:
+def _with_xattr(node: Inode, name: bytes, value: bytes | None) -> tuple[tuple[bytes, bytes], ...]:
     others = [pair for pair in node.entry.xattrs if pair[0] != name]
     return tuple(others if value is None else sorted([*others, (name, value)]))
 

@@ -1,0 +1,187 @@
+"""Builds all the parts of one daemon, from the bottom up, and gives each what it needs."""
+
+import logging
+import shutil
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import trio
+from msgspec.structs import asdict
+
+from trajcache.errors import TrajCacheError
+from trajcache.tools import Toolbox
+from trajcached.admin.meter import Meter
+from trajcached.admin.monitor import Monitor
+from trajcached.base.config import Config
+from trajcached.base.sampling import Sample
+from trajcached.base.waiting import Admission, FairLimiter, in_thread
+from trajcached.cache.calls import Calls
+from trajcached.cache.database import Database
+from trajcached.cache.remote import Remote
+from trajcached.execution.branch_rollout import PrivateFolder
+from trajcached.execution.engine import Engine, StepHit
+from trajcached.execution.executor import Executor
+from trajcached.execution.recorder import Recorder
+from trajcached.fleet.keys import Keys
+from trajcached.fleet.locations import Locations
+from trajcached.host.fingerprint import Fingerprints
+from trajcached.operations.audit import Auditor
+from trajcached.operations.imports import Imports
+from trajcached.operations.labels import Labels
+from trajcached.operations.lookups import Lookups
+from trajcached.operations.memory_images import MemoryImages
+from trajcached.operations.recipes import RecipeHit, Recipes
+from trajcached.operations.replay import Replayer
+from trajcached.operations.rollouts import Rollouts
+from trajcached.operations.targets import Targets
+from trajcached.operations.user_mounts import UserMounts
+from trajcached.records.book import RecordBook
+from trajcached.records.export import Exporter
+from trajcached.records.history import StoredHistory
+from trajcached.records.verifiers import Verifiers
+from trajcached.rpc.parts import Parts
+from trajcached.sandbox import Sandboxes
+from trajcached.space.budget import Budget
+from trajcached.space.holdings import Holdings
+from trajcached.space.maintenance import Maintenance
+from trajcached.space.reserve import Reserve
+from trajcached.tables.ledger import Ledger
+from trajfs.mounts import Mounter
+from trajfs.store import Store
+
+Task = Callable[[], Awaitable[None]]
+
+_log = logging.getLogger(__name__)
+_TIDY_SECONDS = 0.5
+
+
+def assemble(
+    config: Config, socket_folder: Path, reserve: Reserve, cleanup: ExitStack
+) -> tuple[Parts, list[Task]]:
+    """The parts, and the tasks that run for as long as the daemon does.
+
+    Call it on the trio thread, with the store's lock. `cleanup` closes the parts, last first.
+    """
+    limits, toolbox = config.limits, Toolbox.load(config.annotations)
+
+    # The one circle: the store reads through the remote, whose tables are in the store.
+    def fetch_missing(key: bytes) -> None:
+        assert member is not None
+        member.contents.fetch(key)
+
+    store = Store(
+        config.store,
+        fetch_missing=fetch_missing if config.remote else None,
+        is_remote=lambda key: locations.has(key),
+    )
+    cleanup.callback(store.close)
+    ledger = Ledger(store)
+    cleanup.callback(ledger.close)
+    db = Database.of(store, ledger, toolbox, config.events_kept)
+    locations: Locations = Locations(store)
+    keys, member = Keys(db, has_remote=bool(config.remote)), None
+    scratch = config.store / "scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(mode=0o700)
+
+    # Sandboxes come before other processes: under cgroup v2 they may move the daemon, which must then be alone.
+    mounts_folder = config.mounts or socket_folder / "mounts"
+    hidden = [config.store, socket_folder, mounts_folder, *map(Path, config.hidden_folders)]
+    sandboxes = Sandboxes(config.store / "sandboxes", hidden)
+    cleanup.callback(sandboxes.close)
+    if config.remote:
+        from trajcached.fleet.member import Member
+
+        member = Member(db, config, keys, locations)
+    remote = member or Remote()
+    mounter = Mounter(store, config.store / "layers", config.driver)
+    cleanup.callback(mounter.close)
+    fingerprints = Fingerprints(config.label, hidden)
+    cleanup.callback(fingerprints.close)
+
+    limiter, admission = FairLimiter(limits.running_steps), Admission()
+    step_hits, recipe_hits = Sample[StepHit](config.shadow_rate), Sample[RecipeHit](config.shadow_rate)
+    calls, private = Calls(ledger, db.quarantine, config), PrivateFolder(config.store / "private")
+    recorder = Recorder(db, fingerprints, remote)
+    executor = Executor(db.graph, calls, recorder, mounter, sandboxes, fingerprints)
+    engine = Engine(db, calls, executor, fingerprints, remote, limiter, admission, step_hits, scratch)
+
+    targets = Targets(db, remote)
+    recipes = Recipes(db, targets, engine, remote, recipe_hits)
+    auditor = Auditor(db, calls, targets, engine, recipes)
+    replayer = Replayer(db, calls, engine, executor)
+    rollouts = Rollouts(db, private, engine, executor, replayer, admission, limits.live_branches)
+    user_mounts = UserMounts(db, calls, mounter, recorder, engine, rollouts, admission, mounts_folder)
+
+    book = RecordBook(ledger, db.events, db.branches)
+    history = partial(StoredHistory, store, db.graph, db.index, db.branches, private, book, calls)
+    holdings = Holdings(
+        **asdict(db),
+        config=config,
+        mounter=mounter,
+        records=book,
+        calls=calls,
+        engine=engine,
+        rollouts=rollouts,
+        user_mounts=user_mounts,
+    )
+    budget, monitor = Budget(holdings, reserve, limiter, admission), Monitor(holdings, limiter, Meter())
+    tasks: list[Task] = [
+        partial(auditor.run, step_hits),
+        partial(auditor.run, recipe_hits),
+        partial(_keep_tidy, db, rollouts),
+        budget.watch,
+        monitor.keep_counts,
+        reserve.keep_filled,
+    ]
+    transfers = None
+    if member:
+        from trajcached.fleet.transfers import Transfers
+
+        transfers = Transfers(db, member, targets, recipes, engine, admission)
+        tasks.append(member.run)
+    parts = Parts(
+        **asdict(db),
+        config=config,
+        scratch=scratch,
+        stopping=trio.Event(),
+        admission=admission,
+        fingerprints=fingerprints,
+        calls=calls,
+        engine=engine,
+        targets=targets,
+        lookups=Lookups(db, targets, engine, rollouts, remote),
+        labels=Labels(db, engine),
+        recipes=recipes,
+        rollouts=rollouts,
+        auditor=auditor,
+        imports=Imports(db, engine, admission, fingerprints, scratch, limits.import_caps()),
+        user_mounts=user_mounts,
+        memory_images=MemoryImages(db, engine, fingerprints),
+        records=book,
+        verifiers=Verifiers(db.branches, book, engine, rollouts, history),
+        exporter=Exporter(targets, history),
+        maintenance=Maintenance(holdings, budget),
+        keys=keys,
+        transfers=transfers,
+        monitor=monitor,
+    )
+    return parts, tasks
+
+
+async def _keep_tidy(db: Database, rollouts: Rollouts) -> None:
+    def flush(_: object) -> None:
+        db.events.trim()
+        db.ledger.flush()
+
+    while True:
+        await trio.sleep(_TIDY_SECONDS)
+        try:
+            await rollouts.end_expired()
+            if db.ledger.has_unflushed:
+                await in_thread(flush)
+        except TrajCacheError as error:
+            _log.error("%s", error)
+            await trio.sleep(10)

@@ -1,0 +1,1 @@
+"""Settings, the daemon's locks, and the ways in which tasks wait."""

@@ -1,0 +1,1 @@
+"""What may be reused, and the evidence for that."""

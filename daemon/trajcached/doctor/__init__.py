@@ -1,0 +1,1 @@
+"""`trajctl doctor`: checks of this machine that need no daemon."""

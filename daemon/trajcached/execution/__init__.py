@@ -1,0 +1,1 @@
+"""One step: its container, its run and its record."""

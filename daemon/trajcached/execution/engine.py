@@ -1,0 +1,186 @@
+"""One step on one rollout: reuse it, wait for someone who is running it, or execute it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+
+from trajcache.errors import Damaged, Refused
+from trajcache.names import StateId
+from trajcached.base.sampling import Sample
+from trajcached.base.waiting import Admission, FairLimiter, Flights, KeyedLocks, in_thread
+from trajcached.cache import reuse
+from trajcached.cache.calls import Call, Calls
+from trajcached.cache.database import Database
+from trajcached.cache.outputs import Transcript
+from trajcached.cache.remote import Remote
+from trajcached.cache.reuse import Judgement
+from trajcached.execution.executor import Executor
+from trajcached.execution.rollout import Purpose, Rollout, StepOutcome
+from trajcached.host.fingerprint import Fingerprints
+from trajcached.tables.graph import StateRecord
+from trajcached.tables.ledger import Change
+
+AGAIN = Judgement("never", "it was run again on purpose")
+
+
+class StepHit(Struct, frozen=True):
+    parent: StateId
+    call: Call
+
+
+class Engine:
+    def __init__(
+        self,
+        db: Database,
+        calls: Calls,
+        executor: Executor,
+        fingerprints: Fingerprints,
+        remote: Remote,
+        limiter: FairLimiter,
+        admission: Admission,
+        hits: Sample[StepHit],
+        scratch: Path,
+    ) -> None:
+        self._ledger, self._graph, self._events, self._index = db.ledger, db.graph, db.events, db.index
+        self._calls, self._executor, self._fingerprints = calls, executor, fingerprints
+        self._remote, self._limiter, self._admission = remote, limiter, admission
+        self._hits, self._scratch = hits, scratch
+        self.flights = Flights()
+        self._rebuilds = KeyedLocks()
+
+    def rollout(self, head: StateId, purpose: Purpose, seed: bytes = b"") -> Rollout:
+        return Rollout(self._graph, self._events, head, purpose, seed)
+
+    def transcript(
+        self, secrets: Mapping[str, bytes], notify: Callable[[Transcript], None] | None = None
+    ) -> Transcript:
+        return Transcript(self._scratch, secrets, notify)
+
+    def fingerprint(self, state_id: StateId) -> bytes:
+        return self._fingerprints.current(self._graph.state(state_id).config.kind)
+
+    def key(self, parent: StateId, call: Call) -> bytes:
+        """May block, to scan the host."""
+        return call.key(parent, self.fingerprint(parent))
+
+    async def key_in_task(self, parent: StateId, call: Call) -> bytes:
+        if fingerprint := self._fingerprints.settled(self._graph.state(parent).config.kind):
+            return call.key(parent, fingerprint)
+        return await in_thread(lambda _: self.key(parent, call))
+
+    def judge(self, rollout: Rollout, call: Call, key: bytes) -> Judgement:
+        return reuse.obstacle(
+            call.policy,
+            call.invocation,
+            live=rollout.is_live,
+            private=rollout.has_private,
+            retrying=rollout.has_tried(call.digest),
+        ) or self._index.judge(
+            key, call.policy, waiting_since_ns=rollout.since_ns, in_recipe=not rollout.keeps_entropy_writes
+        )
+
+    def offer_for_audit(self, parent: StateId, call: Call) -> None:
+        if call.policy != "first" and not call.runtime:
+            self._hits.offer(StepHit(parent, call))
+
+    def take_hit(self, change: Change, rollout: Rollout, call: Call, judgement: Judgement) -> StepOutcome:
+        """Judge inside the same change, so that eviction cannot come between."""
+        assert judgement.variant is not None
+        execution = self._index.execution(judgement.variant.execution_id)
+        outcome = StepOutcome(
+            "exec", call.action, call.digest, execution, "hit", judgement.cause, judgement.reason
+        )
+        self.offer_for_audit(rollout.head, call)
+        rollout.advance(change, outcome)
+        return outcome
+
+    async def step(self, rollout: Rollout, call: Call, transcript: Transcript) -> StepOutcome:
+        """If the caller is cancelled, the step is ended and dropped, and a waiting caller takes over."""
+        await self.wind_down(rollout, only_if_quiet=True)
+        key = await self.key_in_task(rollout.head, call)
+        ask_remote, judge = self._remote.is_set, partial(self.judge, rollout, call, key)
+        with self.flights.joining(key) as flight:
+            while True:
+                with self._ledger.change() as change:
+                    judgement = judge()
+                    if judgement.variant:
+                        return self.take_hit(change, rollout, call, judgement)
+                if not flight.has_room(judgement.runs_needed):
+                    await flight.wait()
+                    continue
+                with ExitStack() as lead:
+                    if judgement.cause not in reuse.OBSTACLES:
+                        lead.enter_context(flight.leading())
+                    if ask_remote and judgement.runs_needed:
+                        ask_remote = False
+                        if await in_thread(lambda _: self._remote.judge_step(key, judge)) != judgement:
+                            continue
+                    outcome = await self.execute(rollout, call, judgement, transcript)
+                    if outcome.not_recorded:
+                        flight.failed(for_good=outcome.not_recorded.lasting)
+                    return outcome
+
+    async def execute(
+        self, rollout: Rollout, call: Call, miss: Judgement, transcript: Transcript | None = None
+    ) -> StepOutcome:
+        self._admission.check()
+        await self.make_present(rollout.head)
+        with transcript or self.transcript(call.secrets) as output:
+            async with self._limiter.taking(rollout.group):
+                rollout.admit()
+                return await in_thread(lambda stop: self._executor.run(rollout, call, miss, output, stop))
+
+    async def wind_down(self, rollout: Rollout, *, only_if_quiet: bool = False) -> None:
+        """Turn a live rollout back into a plain one."""
+        if container := rollout.container:
+
+            def finish(_: object) -> None:
+                if not (only_if_quiet and container.has_processes()):
+                    self._executor.wind_down(rollout)
+
+            await in_thread(finish)
+
+    async def make_present(self, state_id: StateId) -> None:
+        """Rebuild an evicted state from its steps. The caller holds it."""
+        if self._remote.is_set and not self._graph.is_present(state_id):
+            await in_thread(lambda _: self._remote.find_target(state_id))
+        with ExitStack() as holds:
+            missing: list[StateId] = []
+            while (record := self._graph.record(state_id)).evicted:
+                if not (record.parent and record.step_key and record.step_key in self._index.evidence):
+                    raise Damaged(
+                        f"state {state_id[:12]} has lost its files, and no recorded step can rebuild it; "
+                        "import it or run its step again"
+                    )
+                missing.append(state_id)
+                state_id = record.parent
+                holds.enter_context(self._graph.holding(state_id))
+            for state_id in reversed(missing):
+                async with self._rebuilds.holding(state_id):
+                    if (record := self._graph.record(state_id)).evicted:
+                        await self._rebuild(record)
+
+    async def _rebuild(self, record: StateRecord) -> None:
+        assert record.parent is not None
+        wanted = record.state.id
+        action = self._index.actions[self._index.evidence[record.step_key].action_digest]
+        if action.secrets:
+            raise Refused(f"state {wanted[:12]} was evicted, and its step needs secrets; run that step again")
+        call = await in_thread(lambda _: self._calls.prepare(action, "never"))
+        with self.rollout(record.parent, "rebuild") as rollout:
+            outcome = await self.execute(rollout, call, AGAIN)
+            if rollout.head.content != wanted.content and outcome.not_recorded:
+                raise Damaged(
+                    f"state {wanted[:12]} cannot be rebuilt just now: {outcome.not_recorded.reason}; try again"
+                )
+            if rollout.head.content != wanted.content:
+                raise Damaged(
+                    f"state {wanted[:12]} was evicted and cannot be rebuilt: "
+                    f"its step now gives the content {rollout.head[:12]}"
+                )
+            # Equal content means equal chunks, and the kept trees still have the old times.
+            with self._ledger.change() as change:
+                self._graph.add(change, record.state, "step")

@@ -1,0 +1,1 @@
+"""What of the host can change a step's outcome."""

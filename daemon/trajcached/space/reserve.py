@@ -1,0 +1,46 @@
+"""Disk space that is set aside for a full disk: half to delete things with, and half to start again with."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from trajcached.base.waiting import in_thread
+
+_START_BYTES = 8 << 20
+_RESERVE_BYTES = 2 * _START_BYTES
+_LEFT_FREE_BYTES = 1 << 20
+_CHECK_SECONDS = 1
+
+
+class Reserve:
+    def __init__(self, store: Path) -> None:
+        self._path = store / "reserve"
+
+    def release_if_needed(self, *, to_start: bool = False) -> None:
+        """A running daemon keeps the second half, since whatever filled the disk may take the first."""
+        kept = 0 if to_start else _START_BYTES
+        with suppress(OSError), open(self._path, "r+b") as file:
+            if self._free_bytes() < _RESERVE_BYTES and file.seek(0, os.SEEK_END) > kept:
+                file.truncate(kept)
+                # ext4 counts the blocks as free only once its journal has the change.
+                os.fsync(file.fileno())
+
+    def refill(self) -> None:
+        with suppress(OSError), open(self._path, "ab") as file:
+            room = file.tell() + self._free_bytes()
+            size = (
+                _RESERVE_BYTES if room >= 2 * _RESERVE_BYTES else min(_START_BYTES, room - _LEFT_FREE_BYTES)
+            )
+            if size > file.tell():
+                os.posix_fallocate(file.fileno(), 0, size)
+
+    async def keep_filled(self) -> None:
+        while True:
+            await trio.sleep(_CHECK_SECONDS)
+            await in_thread(lambda _: self.refill())
+
+    def _free_bytes(self) -> int:
+        disk = os.statvfs(self._path.parent)
+        return disk.f_bavail * disk.f_frsize
