@@ -166,13 +166,13 @@ class Connection:
 
     def upload(self, method: str, requests: Iterable[Message], reply: type[M]) -> Generator[M, None, None]:
         """The requests are taken in another thread. If they raise, the call is cancelled and that is raised here."""
-        failures: list[BaseException] = []
+        failures: list[Exception] = []
         started: SimpleQueue[Cancellable] = SimpleQueue()
 
         def serialized() -> Iterator[bytes]:
             try:
                 yield from (request.SerializeToString() for request in requests)
-            except BaseException as error:
+            except Exception as error:
                 failures.append(error)
                 started.get().cancel()
 
