@@ -28,7 +28,7 @@ from benchmarks.operations import OPERATIONS, Operation
 from benchmarks.scene import FILES_PER_SIZE, Scene
 from tests.daemons import BIN
 from trajcache import v1
-from trajcache.cli import COMMANDS
+from trajcache.cli.commands import COMMANDS
 from trajcache.cli.frame import trajctl
 
 _INTERFACES = ("gRPC", "Python", "trajctl")

@@ -1,6 +1,7 @@
 """The shape of the project: which way imports point, what the manual links to, and what a wheel holds."""
 
 import ast
+import graphlib
 import os
 import re
 import subprocess
@@ -24,7 +25,7 @@ def imports(path):
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        elif isinstance(node, ast.ImportFrom) and not node.level:
             yield node.module
 
 
@@ -46,6 +47,32 @@ def test_each_folder_of_the_daemon_imports_only_earlier_ones():
             assert names <= set(order[: at + 1]), path
             if folder != "rpc":
                 assert not [name for name in imports(path) if name.startswith(("grpc", "trajcache.v1"))], path
+
+
+def runtime_imports(node):
+    """Each name that may be a module, except those imported for their types alone."""
+    if isinstance(node, ast.ImportFrom) and not node.level:
+        yield from ((f"{node.module}.{alias.name}", node.module) for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from runtime_imports(child)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {
+        ".".join(path.relative_to(CHECKOUT / top).with_suffix("").parts).removesuffix(".__init__"): path
+        for top in ("client", "fusefs", "daemon")
+        for path in (CHECKOUT / top).glob("traj*/**/*.py")
+    }
+    needs = {
+        module: {
+            name if name in paths else parent
+            for name, parent in runtime_imports(ast.parse(path.read_bytes()))
+        }
+        for module, path in paths.items()
+    }
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order.index("trajcache.connection") < order.index("trajcache.client.blocking")
 
 
 def test_no_source_uses_the_private_layer_of_grpcio():

@@ -13,7 +13,7 @@ import os
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
@@ -22,7 +22,8 @@ import grpc
 from google.protobuf.message import Message
 
 from trajcache import errors
-from trajcache.endpoint import Endpoint, asked_settings
+from trajcache.endpoint import Endpoint
+from trajcache.endpoint.variables import asked_settings
 from trajcache.v1 import trajcache_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -240,12 +241,16 @@ class Connection:
         if self._compares_settings and not self._address and asked_settings():
             from trajcache.endpoint import settings
 
-            settings.check(self, address)
+            settings.check(self.endpoint.store, address, lambda: self._annotations_at(address))
         with self._lock:
             self._check_usable()
             if address not in self._channels:
                 self._channels[address] = self._open(address)
             self._address, self._process = address, os.getpid()
+
+    def _annotations_at(self, address: str) -> bytes:
+        with closing(self.to(address)) as pinned:
+            return pinned.unary("GetTools", pb.GetToolsRequest(), pb.GetToolsResponse).annotations_json
 
     def _open(self, address: str) -> grpc.Channel:
         if address.startswith("unix:"):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from trajcache.actions import EXEC_TOOL, Action, Limits, Reuse
 from trajcache.errors import InvalidInput
 from trajcache.history import Ending, Status
+from trajcache.text.documents import parse
 from trajcache.v1 import trajcache_pb2 as pb
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -58,10 +59,7 @@ def action_message(action: Action, secrets: Mapping[str, bytes] | None = None) -
 
 
 def action_of(message: pb.Action, secret_hashes: dict[str, bytes]) -> Action:
-    try:
-        args = json.loads(message.args_json) if message.args_json else {}
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"args_json is not JSON: {error}") from None
+    args = parse(message.args_json.encode(), "args_json") if message.args_json else {}
     if not isinstance(args, dict):
         raise InvalidInput("args_json must be a JSON object")
     limits = _NO_LIMITS

@@ -12,7 +12,7 @@ import pytest
 from tests import pages
 from tests.client.client_support import environment
 from tests.support import CHECKOUT, require_programs
-from trajcache.cli import COMMANDS
+from trajcache.cli.commands import COMMANDS
 from trajcache.cli.frame import trajctl as trajctl_root
 
 

@@ -14,7 +14,8 @@ import pytest
 from tests.client.client_support import TRAJCTL, long_sleep, running
 from tests.support import eventually
 from trajcache import BranchId
-from trajcache.cli import COMMANDS, frame
+from trajcache.cli import frame
+from trajcache.cli.commands import COMMANDS
 
 
 def recipe(path, *commands, **fields):

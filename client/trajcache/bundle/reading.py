@@ -1,6 +1,5 @@
 """Untrusted bytes to a Bundle or an Episode. Nothing in them is run, fetched or believed."""
 
-import json
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from msgspec import Raw
 from trajcache.bundle.model import ROWS, Bundle, Document, Episode
 from trajcache.bundle.problems import InvalidBundle, problem, shape_at, wrong_shape
 from trajcache.bundle.values import deeper_than, exact_float
-from trajcache.errors import InvalidInput
+from trajcache.text import documents
 
 T = TypeVar("T")
 
@@ -25,23 +24,13 @@ def too_deep(path: str) -> InvalidBundle:
 
 
 def utf8(file: Path | bytes, max_bytes: int = MAX_BYTES) -> bytes:
-    """A document's bytes. A file past the limit is refused unread, and a pipe as soon as it passes it."""
-    too_large = InvalidBundle(problem("$", f"is larger than the limit of {max_bytes:,} bytes", "16"))
-    if isinstance(file, bytes):
-        source = file
-    else:
-        try:
-            if file.stat().st_size > max_bytes:
-                raise too_large
-            with file.open("rb") as opened:
-                source = opened.read(max_bytes + 1)
-        except OSError as error:
-            raise InvalidInput(f"{file}: {error.strerror}") from None
-    if len(source) > max_bytes:
-        raise too_large
     try:
-        encoding = json.detect_encoding(source)
-        return source if encoding == "utf-8" else source.decode(encoding).encode()
+        source = file if isinstance(file, bytes) else documents.read_bytes(file, max_bytes)
+        if len(source) > max_bytes:
+            raise documents.TooLarge
+        return documents.utf8(source)
+    except documents.TooLarge:
+        raise InvalidBundle(problem("$", f"is larger than the limit of {max_bytes:,} bytes", "16")) from None
     except UnicodeError as error:
         raise InvalidBundle(problem("$", f"is not text: {error}", "14")) from None
 
@@ -77,32 +66,10 @@ def check_depth(data: bytes, path: str) -> None:
 
 def check_keys_unique(data: bytes) -> None:
     """Two readers may settle a repeated key differently, and the digest covers only one of its values."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> str | None:
-        # Returns the way to a repeated key, so that the document is never built.
-        seen = set()
-        for key, value in pairs:
-            if key in seen:
-                return _Way(f".{key}")
-            if way := _way_in(value):
-                return _Way(f".{key}{way}")
-            seen.add(key)
-        return None
-
     with shape_at("$"):
-        way = json.loads(data, object_pairs_hook=unique)
-    if isinstance(way, _Way):
-        raise InvalidBundle(problem(f"${way}", "is given twice", "16"))
-
-
-class _Way(str):
-    """A JSON path, told apart from the document's own strings."""
-
-
-def _way_in(value: Any) -> str:
-    if type(value) is list:
-        return next((f"[{at}]{way}" for at, item in enumerate(value) if (way := _way_in(item))), "")
-    return value if type(value) is _Way else ""
+        path = documents.repeated_key(data)
+    if path:
+        raise InvalidBundle(problem(f"${path}", "is given twice", "16"))
 
 
 class Rows(Sequence[T]):

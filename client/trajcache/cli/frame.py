@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trajcache.cli import COMMANDS
+from trajcache.cli.commands import COMMANDS
 from trajcache.cli.session import Session as Session
 from trajcache.errors import NotFound, TrajCacheError
 

@@ -4,86 +4,21 @@ Each call runs the blocking client in a worker thread, of which there are as man
 `on_output` run there too. Cancelling a call cancels it in the daemon: a step ends, and its branch stays where it was.
 """
 
-import asyncio
-import contextvars
 import functools
 import os
-import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Coroutine, Generator
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self
 
 from trajcache.client.blocking import Client
 from trajcache.client.handles import Branch, Branches, BranchHandle, Mount, MountHandle
 from trajcache.client.options import Target, Word
-from trajcache.connection import CancelScope, current_scope
+from trajcache.client.threads import awaitable, clean_up, completion, iterable, workers
+from trajcache.client.threads import in_thread as in_thread
 
 if TYPE_CHECKING:
     from trajcache.client.services.aio import AsyncAdmin, AsyncFleet, AsyncRecords, AsyncSpace
 
 P = ParamSpec("P")
-T = TypeVar("T")
-
-_workers = ThreadPoolExecutor(65_536, "trajcache")
-
-
-async def in_thread(function: Callable[[], T], scope: CancelScope | None = None) -> T:
-    """Run blocking code that uses a `Client`. Cancelling the task cancels its calls, and does not wait for it."""
-    scope = scope or CancelScope()
-    context = contextvars.copy_context()
-    context.run(current_scope.set, scope)
-    future = _workers.submit(context.run, function)
-    try:
-        await _completion(future)
-    except BaseException:
-        scope.cancel()
-        raise
-    return future.result()
-
-
-async def _completion(future: "Future[Any]") -> None:
-    schedule: Callable[[Callable[[], None]], object]
-    trio = sys.modules.get("trio")
-    if trio is not None and trio.lowlevel.in_trio_task():
-        done, schedule = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
-    else:
-        done, schedule = asyncio.Event(), asyncio.get_running_loop().call_soon_threadsafe
-
-    def wake(_: object) -> None:
-        # The loop may have ended since the call was cancelled.
-        with suppress(RuntimeError):
-            schedule(done.set)
-
-    future.add_done_callback(wake)
-    await done.wait()
-
-
-def awaitable(
-    method: Callable[Concatenate[Any, P], T],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    """The same method for an object that keeps the blocking one in `sync`."""
-
-    @functools.wraps(method)
-    async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await in_thread(lambda: method(self.sync, *args, **kwargs))
-
-    return call
-
-
-def _iterable(
-    method: Callable[Concatenate[Any, P], Iterator[T]],
-) -> Callable[Concatenate[Any, P], AsyncIterator[T]]:
-    @functools.wraps(method)
-    async def iterate(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
-        items, scope = method(self.sync, *args, **kwargs), CancelScope()
-        try:
-            while (item := await in_thread(lambda: next(items, None), scope)) is not None:
-                yield item
-        finally:
-            scope.cancel()
-
-    return iterate
 
 
 def _branching(
@@ -98,18 +33,6 @@ def _branching(
     return call
 
 
-async def _clean_up(function: Callable[[], object]) -> None:
-    """Runs to its end even in a task that is cancelled."""
-    future = _workers.submit(function)
-    trio = sys.modules.get("trio")
-    if trio is not None and trio.lowlevel.in_trio_task():
-        with trio.CancelScope(shield=True):
-            await _completion(future)
-    else:
-        await _completion(future)
-    future.result()
-
-
 class AsyncBranch(BranchHandle):
     def __init__(self, sync: Branch) -> None:
         self.sync = sync
@@ -119,7 +42,7 @@ class AsyncBranch(BranchHandle):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await _clean_up(self.sync.release)
+        await clean_up(self.sync.release)
 
     exec = awaitable(Branch.exec)
     sh = awaitable(Branch.sh)
@@ -144,7 +67,7 @@ class AsyncMount(MountHandle):
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        await _clean_up(lambda: self.sync.__exit__(None, error, None))
+        await clean_up(lambda: self.sync.__exit__(None, error, None))
 
     commit = awaitable(Mount.commit)
     unmount = awaitable(Mount.unmount)
@@ -160,12 +83,12 @@ class _Mounting:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> AsyncMount:
-        future = _workers.submit(self._mount)
+        future = workers.submit(self._mount)
         try:
-            await _completion(future)
+            await completion(future)
         except BaseException:
             # Nobody else will learn of this mount.
-            _workers.submit(lambda: future.result().unmount(discard=True))
+            workers.submit(lambda: future.result().unmount(discard=True))
             raise
         self._mounted = AsyncMount(future.result())
         return self._mounted
@@ -198,7 +121,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await _clean_up(self.sync.close)
+        await clean_up(self.sync.close)
 
     @property
     def records(self) -> "AsyncRecords":
@@ -234,9 +157,9 @@ class AsyncClient:
         return [AsyncMount(mount) for mount in await in_thread(self.sync.mounts)]
 
     branch = _branching(Client.branch)
-    events = _iterable(Client.events)
-    read_chunks = _iterable(Client.read_chunks)
-    verify = _iterable(Client.verify)
+    events = iterable(Client.events)
+    read_chunks = iterable(Client.read_chunks)
+    verify = iterable(Client.verify)
     import_path = awaitable(Client.import_path)
     import_image = awaitable(Client.import_image)
     empty = awaitable(Client.empty)

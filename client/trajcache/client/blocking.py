@@ -331,7 +331,7 @@ class Client(FileCalls, OtherServices):
 
     def shutdown(self) -> bool:
         """Stop the daemon and wait until it is gone. Returns False, and starts none, if none was running."""
-        from trajcache.endpoint.launch import shut_down
+        from trajcache.client.shutdown import shut_down
 
         return shut_down(self.connection)
 

@@ -1,71 +1,12 @@
 """Which daemon a client talks to, and whether it is there."""
 
-import fcntl
 import os
-import socket
-import stat
 
 from trajcache.endpoint import locations
-from trajcache.errors import Forbidden, InvalidInput, Unavailable
+from trajcache.endpoint.addresses import is_served, knock, parse_address
+from trajcache.errors import Forbidden, Unavailable
 
-_TCP_CONNECT_SECONDS = 10
-FILE_VARIABLES = ("TRAJCACHE_ANNOTATIONS", "TRAJCACHE_CONFIG")
-_SETTING_VARIABLES = (*FILE_VARIABLES, "TRAJCACHE_DRIVER", "TRAJCACHE_REMOTE", "TRAJCACHE_METRICS")
-
-
-def asked_settings() -> dict[str, str]:
-    """The daemon's variables that are set in this process, with absolute paths."""
-    return {
-        name: os.path.abspath(os.path.expanduser(value)) if name in FILE_VARIABLES else value
-        for name in _SETTING_VARIABLES
-        if (value := os.environ.get(name))
-    }
-
-
-def parse_address(text: str) -> str:
-    """`unix:PATH` with an absolute path, or `HOST:PORT`."""
-    text = text.strip()
-    host, _, port = text.rpartition(":")
-    if not text.startswith("unix:"):
-        if "://" in text:
-            raise InvalidInput(f"the address {text[:200]!r} is not unix:PATH, a path or HOST:PORT")
-        if host and "/" not in host:
-            if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
-                raise InvalidInput(f"the address {text[:200]!r} has no port between 1 and 65535")
-            return text
-    path = text.removeprefix("unix://").removeprefix("unix:")
-    return "unix:" + os.path.abspath(os.path.expanduser(path))
-
-
-def knock(address: str) -> int:
-    """The listener's pid, or 0 if it has none here. Else raises OSError, which unlike gRPC's names the cause."""
-    if not address.startswith("unix:"):
-        host, _, port = address.rpartition(":")
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), _TCP_CONNECT_SECONDS).close()
-        except UnicodeError:
-            raise OSError(f"{host[:100]!r} is not a host name") from None
-        return 0
-    path = address.removeprefix("unix:")
-    if (folder := os.path.dirname(path)) == locations.spare_socket_folder():
-        status = os.lstat(folder)
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
-            raise Forbidden(f"{folder} is not a folder of yours alone, so its sockets cannot be trusted")
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.connect(path)
-        return probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
-
-
-def is_served(store: str) -> bool:
-    """Whether a daemon holds the store, though it may still be starting or already be stopping."""
-    try:
-        with open(os.path.join(store, "lock"), "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
+__all__ = ["Endpoint", "is_served", "knock", "parse_address"]
 
 
 class Endpoint:

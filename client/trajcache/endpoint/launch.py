@@ -1,27 +1,21 @@
-"""Starting the user's own daemon, and stopping one."""
+"""Starting the user's own daemon."""
 
-import ctypes
 import fcntl
 import os
-import select
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
-from trajcache.endpoint import asked_settings, is_served, knock, settings
+from trajcache.endpoint import settings
+from trajcache.endpoint.addresses import is_served
+from trajcache.endpoint.variables import asked_settings
 from trajcache.errors import Refused, Unavailable
-from trajcache.v1 import trajcache_pb2 as pb
-
-if TYPE_CHECKING:
-    from trajcache.connection import Connection
 
 _TAKEN = 3
 _MOST_STARTS = 3
-_PIDFD_OPEN = 434  # conda's Python has no `os.pidfd_open`
 _POLL_SECONDS = 0.01
 # Recovery after a crash, or the drain of a daemon that is stopping, may come first.
 _PATIENCE_SECONDS = 300
@@ -83,35 +77,3 @@ def _spawn(store: str, log: BinaryIO) -> "subprocess.Popen[bytes]":
     threading.Thread(target=daemon.wait, name="trajcached reaper", daemon=True).start()
     settings.remember(store, daemon.pid, started_with)
     return daemon
-
-
-def shut_down(connection: "Connection") -> bool:
-    """Whether there was a daemon. One that is starting, or already stopping, is waited for."""
-    endpoint, found = connection.endpoint, False
-    while not (address := endpoint.find()):
-        if not (endpoint.store and is_served(endpoint.store)):
-            return found
-        found = True
-        time.sleep(_POLL_SECONDS)
-    with ExitStack() as cleanup:
-        pinned = cleanup.enter_context(closing(connection.to(address)))
-        process = None
-        with suppress(OSError):
-            # The daemon's own idea of its pid is no use from another container; then the kernel's is 0.
-            opened = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_PIDFD_OPEN, knock(address), 0)))
-            if opened >= 0:
-                cleanup.callback(os.close, process := opened)
-        try:
-            pinned.unary("Shutdown", pb.ShutdownRequest(), pb.ShutdownResponse)
-        except Unavailable:
-            # On a Unix socket this means that it is stopping already. Over TCP it may be a failed handshake.
-            if not address.startswith("unix:"):
-                raise
-        if process is None:
-            while pinned.endpoint.find():
-                time.sleep(10 * _POLL_SECONDS)
-        else:
-            waiter = select.poll()
-            waiter.register(process, select.POLLIN)
-            waiter.poll()
-    return True

@@ -5,17 +5,14 @@ clients can compare without a call. Of any other daemon, only the tools are comp
 """
 
 import os
-from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import suppress
 
 from blake3 import blake3
 
-from trajcache.endpoint import FILE_VARIABLES, asked_settings, knock
+from trajcache.endpoint.addresses import knock
+from trajcache.endpoint.variables import FILE_VARIABLES, asked_settings
 from trajcache.errors import Refused
-from trajcache.v1 import trajcache_pb2 as pb
-
-if TYPE_CHECKING:
-    from trajcache.connection import Connection
 
 _FILE = "started-with"
 _ANNOTATIONS = "TRAJCACHE_ANNOTATIONS"
@@ -38,15 +35,15 @@ def remember(store: str, pid: int, started_with: dict[str, str]) -> None:
         print(pid, *map("=".join, started_with.items()), file=file)
 
 
-def check(connection: "Connection", address: str) -> None:
+def check(store: str | None, address: str, annotations: Callable[[], bytes]) -> None:
     """Raises Refused if the daemon at `address` would ignore a setting."""
-    store, asked = connection.endpoint.store, asked_settings()
+    asked = asked_settings()
     remembered = _remembered(store, address) if store else None
     for name, digest in digests().items():
         if (remembered or {}).get(name) == digest or (name, asked[name]) == ("TRAJCACHE_DRIVER", "auto"):
             continue
         if name == _ANNOTATIONS:
-            if _has_tools(connection, address, asked[name]):
+            if _has_tools(annotations(), asked[name]):
                 continue
             problem = f"is running with other annotations than {asked[name]}"
         elif remembered is None:
@@ -67,12 +64,9 @@ def _remembered(store: str, address: str) -> dict[str, str] | None:
     return None
 
 
-def _has_tools(connection: "Connection", address: str, path: str) -> bool:
+def _has_tools(annotations: bytes, path: str) -> bool:
     from pathlib import Path
 
     from trajcache.tools import Toolbox
 
-    wanted = Toolbox.load(Path(path))
-    with closing(connection.to(address)) as pinned:
-        response = pinned.unary("GetTools", pb.GetToolsRequest(), pb.GetToolsResponse)
-    return Toolbox.from_json(response.annotations_json, "the daemon's annotations").tools == wanted.tools
+    return Toolbox.load(Path(path)).tools == Toolbox.from_json(annotations, "the daemon's annotations").tools

@@ -1,9 +1,9 @@
-"""JSON that people write: read within limits, and refused in one line that says where the fault is."""
+"""JSON from outside: read within limits, and refused in one line that says where the fault is."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -16,18 +16,23 @@ T = TypeVar("T")
 
 MOST_BYTES = 64 << 20
 MOST_DEPTH = 64
+_SPACE = re.compile(r"[\s\ufeff]*")
 _JSON_WORDS = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 
 
+class TooLarge(InvalidInput):
+    pass
+
+
 def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
+    """A file past the limit is refused unread, and a pipe as soon as it passes it."""
     try:
         with path.open("rb") as file:
-            data = file.read(most + 1)
+            if path.stat().st_size <= most and len(data := file.read(most + 1)) <= most:
+                return data
     except OSError as error:
         raise InvalidInput(f"{path}: {error.strerror}") from None
-    if len(data) > most:
-        raise InvalidInput(f"{path}: larger than the limit of {most >> 20} MiB")
-    return data
+    raise TooLarge(f"{path}: larger than the limit of {most >> 20} MiB")
 
 
 def parse(data: bytes, source: str) -> Any:
@@ -35,10 +40,51 @@ def parse(data: bytes, source: str) -> Any:
     try:
         return json.loads(data, object_pairs_hook=_object)
     except (ValueError, RecursionError) as error:
-        raise not_json(source, error) from None
+        raise _not_json(source, error) from None
 
 
-def not_json(source: str, error: Exception) -> InvalidInput:
+def parse_all(data: bytes, source: str) -> Iterator[Any]:
+    """Each of the documents that follow one another, as in JSON Lines."""
+    decoder, at = json.JSONDecoder(), 0
+    try:
+        text = utf8(data).decode()
+        while (space := _SPACE.match(text, at)) and space.end() < len(text):
+            document, at = decoder.raw_decode(text, space.end())
+            yield document
+    except (ValueError, RecursionError) as error:
+        raise _not_json(source, error) from None
+
+
+def utf8(data: bytes) -> bytes:
+    """JSON in any of its encodings, as UTF-8 with no byte order mark. Raises UnicodeError."""
+    encoding = json.detect_encoding(data)
+    return data if encoding == "utf-8" else data.decode(encoding).encode()
+
+
+def repeated_key(data: bytes) -> str:
+    """The path to a key that is given twice, if any is. It never builds the document, which may be large."""
+
+    def way_in(value: Any) -> str:
+        if type(value) is list:
+            return next((f"[{at}]{way}" for at, item in enumerate(value) if (way := way_in(item))), "")
+        return value if type(value) is _Path else ""
+
+    def unique(pairs: list[tuple[str, Any]]) -> str | None:
+        seen = set()
+        for key, value in pairs:
+            if (way := "" if key in seen else way_in(value)) or key in seen:
+                return _Path(f".{key}{way}")
+            seen.add(key)
+        return None
+
+    return way_in(json.loads(data, object_pairs_hook=unique))
+
+
+class _Path(str):
+    """Told apart from the document's own strings."""
+
+
+def _not_json(source: str, error: Exception) -> InvalidInput:
     if isinstance(error, RecursionError):
         return InvalidInput(f"{source}: nested deeper than {MOST_DEPTH} levels")
     if isinstance(error, json.JSONDecodeError):

@@ -3,8 +3,6 @@
 `formats` finds the calls in each kind of file, and `translate` turns a call into an action.
 """
 
-import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ from msgspec import Struct
 
 from trajcache.actions import Action
 from trajcache.errors import InvalidInput
-from trajcache.text.documents import check_values, not_json, read_bytes
+from trajcache.text.documents import check_values, parse_all, read_bytes
 from trajcache.tools import Toolbox
 from trajcache.trajectories.formats import FORMATS, read_record, recognize
 from trajcache.trajectories.translate import translate
@@ -21,7 +19,6 @@ from trajcache.trajectories.translate import translate
 __all__ = ["NotATrajectory", "ToolCall", "Trajectory", "read_trajectories"]
 
 MOST_BYTES = 1 << 30
-_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 class NotATrajectory(InvalidInput):
@@ -58,7 +55,7 @@ def read_trajectories(
 
 
 def _records(path: Path) -> Iterator[tuple[Any, str]]:
-    records = list(_documents(path))
+    records = list(parse_all(read_bytes(path, MOST_BYTES), str(path)))
     if recognize(records):
         records = [records]  # One rollout, with a message or an event on each line.
     elif len(records) == 1 and isinstance(records[0], list) and not recognize(records[0]):
@@ -67,19 +64,6 @@ def _records(path: Path) -> Iterator[tuple[Any, str]]:
         raise NotATrajectory(f"{path}: holds no trajectory in a known format ({', '.join(FORMATS)})")
     for number, record in enumerate(records, 1):
         yield record, f"{path}: trajectory {number}" if len(records) > 1 else str(path)
-
-
-def _documents(path: Path) -> Iterator[Any]:
-    data = read_bytes(path, MOST_BYTES)
-    decoder = json.JSONDecoder()
-    try:
-        text = data.decode(json.detect_encoding(data))
-        at = 0
-        while (space := _SPACE.match(text, at)) and space.end() < len(text):
-            document, at = decoder.raw_decode(text, space.end())
-            yield document
-    except (ValueError, RecursionError) as error:
-        raise not_json(str(path), error) from None
 
 
 def _trajectory(record: Any, where: str, toolbox: Toolbox, outputs: bool) -> Trajectory:

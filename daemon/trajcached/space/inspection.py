@@ -13,7 +13,7 @@ from trajfs.store import shown_key
 
 _KINDS = {kind.name.lower(): kind for kind in Kind}
 _DIGEST_FIELDS = frozenset(
-    {"digest", "db", "content", "links", "blob", "key", "step_key", "action_digest", "outcome"}
+    {"digest", "node", "content", "links", "blob", "key", "step_key", "action_digest", "outcome"}
     | {"fingerprint", "seed_mark", "witnesses", "relied_on", "secrets"}
 )
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 from trajcache.adapters.minisweagent.environment import Environment
 from trajcache.client.host_files import replacing
 from trajcache.errors import InvalidInput
-from trajcache.text.documents import not_json, read_bytes
+from trajcache.text.documents import parse, read_bytes
 
 Message = dict[str, Any]
 _MOST_BYTES = 1 << 30
@@ -31,10 +31,7 @@ class Past(Struct, frozen=True):
     @classmethod
     def load(cls, path: Path, turn: int | None = None) -> "Past":
         """A turn is a reply with commands, counted from 1. By default, the last whose commands all ran."""
-        try:
-            saved = json.loads(read_bytes(path, _MOST_BYTES))
-        except (ValueError, RecursionError) as error:
-            raise not_json(str(path), error) from None
+        saved = parse(read_bytes(path, _MOST_BYTES), str(path))
         try:
             info, messages = saved["info"], saved["messages"]
             origin, config = info["trajcache"]["origin"], info["config"]

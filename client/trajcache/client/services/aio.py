@@ -1,10 +1,10 @@
 """The daemon's other services, for `AsyncClient`."""
 
-from trajcache.client.aio import awaitable
 from trajcache.client.services.admin import Admin
 from trajcache.client.services.fleet import Fleet
 from trajcache.client.services.records import Records
 from trajcache.client.services.space import Space
+from trajcache.client.threads import awaitable
 
 
 class AsyncRecords:
