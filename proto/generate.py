@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 PROTO = Path(__file__).resolve().parent
+PROJECT = PROTO.parent / "pyproject.toml"
 CLIENT = PROTO.parent / "client"
 
 
@@ -14,7 +16,21 @@ def generate(folder: Path) -> None:
     sources = sorted(str(path.relative_to(PROTO)) for path in PROTO.glob("trajcache/v1/*.proto"))
     outputs = [f"--{plugin}_out={folder}" for plugin in ("python", "grpc_python", "mypy")]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--mypy_opt=quiet", *outputs, *sources]
+    [generator] = tomllib.loads(PROJECT.read_text())["project"]["optional-dependencies"]["stubs"]
+    # It needs an older protobuf than the tests should see, so it gets an environment of its own.
+    isolated = [sys.executable, "-m", "uv", "-q", "run", "--isolated", "--no-project", "--python", "<3.14"]
+    command = [
+        *isolated,
+        "--with",
+        generator,
+        "python",
+        "-m",
+        "grpc_tools.protoc",
+        "-I.",
+        "--mypy_opt=quiet",
+        *outputs,
+        *sources,
+    ]
     subprocess.run(command, cwd=PROTO, env=os.environ | {"PATH": path}, check=True)
 
 

@@ -6,6 +6,8 @@ The public names load on first use, so the daemon can import one module of this 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.2.0"
+
 if TYPE_CHECKING:
     from trajcache.client.aio import AsyncBranch as AsyncBranch
     from trajcache.client.aio import AsyncClient as AsyncClient

@@ -23,6 +23,7 @@ from google.protobuf.message import Message
 
 from trajcache import errors
 from trajcache.endpoint import Endpoint
+from trajcache.endpoint.addresses import certificate_fault
 from trajcache.endpoint.variables import asked_settings
 from trajcache.v1 import trajcache_pb2 as pb
 
@@ -215,9 +216,8 @@ class Connection:
             raise self._error_of(error) from None
         if deadline and time.monotonic() > deadline:
             cause = details.rpartition("last error: ")[2]
-            if "CERTIFICATE_VERIFY_FAILED" in cause:
-                why = cause.partition("CERTIFICATE_VERIFY_FAILED")[2].removesuffix(": OK")
-                cause = f"its certificate is not trusted{why}; check TRAJCACHE_TLS_CA"
+            if not self._address.startswith("unix:"):
+                cause = certificate_fault(self._address, self._tls_files[0]) or cause
             raise errors.Unavailable(f"cannot connect to the daemon at {self._address}: {cause}") from None
         self._connect()
         time.sleep(0.02)

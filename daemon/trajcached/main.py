@@ -16,6 +16,7 @@ import click
 import trio
 from msgspec.structs import replace
 
+from trajcache import __version__
 from trajcache.endpoint.locations import SYSTEM_SOCKET, socket_for
 from trajcache.errors import InvalidInput, TrajCacheError
 from trajcached.assembly import assemble
@@ -141,7 +142,7 @@ def _option(name: str, variable: str, metavar: str, help: str, **details: Any) -
 @_option("--config", "TRAJCACHE_CONFIG", "FILE", "Settings, in TOML. Options and variables win.", type=Path)
 @click.option("--system", is_flag=True, help=f"Default to {_SYSTEM_STORE} and {SYSTEM_SOCKET}.")
 @click.option("--clean-up", is_flag=True, help="Clear a dead daemon's mounts, keep their writes, and exit.")
-@click.version_option(package_name="trajcache", message="trajcached %(version)s")
+@click.version_option(__version__, message="trajcached %(version)s")
 def main(config: Path | None, system: bool, clean_up: bool, **options: Any) -> None:
     """Name, cache, branch and mount sandbox states."""
     # systemd says so when the daemon has stopped by itself, and has left nothing.

@@ -190,6 +190,8 @@ def test_tls_faults_are_named(start_daemon, tmp_path, monkeypatch):
     )
     with pytest.raises(Unavailable, match=r"not trusted.*TRAJCACHE_TLS_CA"):
         Client(address, tls_ca=certificate(tmp_path, "other")[0]).tags()
+    with pytest.raises(Unavailable, match="certificate is for another name than localhost"):
+        Client(address.replace("127.0.0.1", "localhost"), tls_ca=pem, tls_cert=pem, tls_key=key).tags()
     with pytest.raises(InvalidInput, match="not a PEM file with a certificate"):
         Client(address, tls_ca=key).tags()
     with pytest.raises(InvalidInput, match="go together"):

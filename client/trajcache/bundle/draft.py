@@ -1,9 +1,9 @@
 """A Bundle in the making: its graph, and all that must be declared about it."""
 
 from collections import Counter
-from importlib.metadata import version
 from typing import Any
 
+from trajcache import __version__
 from trajcache.bundle.credentials import Scrubber
 from trajcache.bundle.model import (
     CANONICALIZATION,
@@ -30,7 +30,7 @@ from trajcache.bundle.values import plain
 from trajcache.bundle.writing import named
 
 IMPLEMENTATION = "TrajCache"
-VERSION = version("trajcache")
+VERSION = __version__
 TOOL = f"trajcache@{VERSION}"
 
 Actor = tuple[str, str]  # a name and its authority class

@@ -6,6 +6,7 @@ import sys
 import click
 
 from trajcache.cli.frame import Session, command
+from trajcache.endpoint.launch import require_daemon
 
 
 @command(context_settings={"ignore_unknown_options": True})
@@ -16,6 +17,7 @@ def serve(session: Session, options: tuple[str, ...]) -> None:
     Examples:
       trajctl serve --store ./store --remote s3://bucket/states
     """
+    require_daemon()
     shared = {"store": session.store, "listen": session.address}
     words = [f"--{name}={value}" for name, value in shared.items() if value]
     os.execv(sys.executable, [sys.executable, "-P", "-m", "trajcached", *words, *options])

@@ -4,6 +4,7 @@ import sys
 import click
 
 from trajcache.cli.frame import Session, command
+from trajcache.endpoint.launch import require_daemon
 
 
 @command()
@@ -22,6 +23,7 @@ def doctor(session: Session, backend: str | None) -> None:
     """
     if session.address:
         raise click.UsageError("doctor checks the machine that it runs on, so it takes no --address")
+    require_daemon()
     options = {"backend": backend, "store": session.store}
     words = [f"--{name}={value}" for name, value in options.items() if value is not None]
     # The checks need the daemon's packages, which the client never imports.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from trajcache import __version__
 from trajcache.cli.commands import COMMANDS
 from trajcache.cli.session import Session as Session
 from trajcache.errors import NotFound, TrajCacheError
@@ -129,7 +130,7 @@ class _Root(Group):
 
 
 @click.command(cls=_Root, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="trajcache", message="trajctl %(version)s")
+@click.version_option(__version__, message="trajctl %(version)s")
 def trajctl(session: Session) -> None:
     """Name, reuse, branch and mount the sandbox states of agent rollouts.
 

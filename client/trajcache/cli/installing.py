@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from trajcache.client.host_files import naming_errors, replacing
+from trajcache.endpoint.launch import require_daemon
 from trajcache.errors import InvalidInput, Refused
 
 UNIT = "trajcached.service"
@@ -21,6 +22,7 @@ class Service:
     """The system's service or the user's. Under a `root` folder, only files are touched."""
 
     def __init__(self, *, user: bool, root: str | None = None) -> None:
+        require_daemon()
         self.user, self._root = user, root
         home = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
         folder = Path(os.path.abspath(os.path.expanduser(home)) if user else "/etc")

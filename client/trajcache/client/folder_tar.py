@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import tarfile
 from collections.abc import Iterator
 
@@ -19,7 +20,7 @@ _TYPES = {
 
 
 def folder_tar(top: bytes, rootfs: bool) -> Iterator[bytes]:
-    """Keeps nanoseconds, extended attributes and hard links. A tar cannot hold sockets."""
+    """Keeps nanoseconds, hard links and, on Linux, extended attributes. A tar cannot hold sockets."""
     first_links: dict[tuple[int, int], str] = {}
     for path, relative, status in walk(os.path.realpath(top)):
         if stat.S_ISSOCK(status.st_mode):
@@ -53,7 +54,7 @@ def _header(path: bytes, relative: bytes, status: os.stat_result, rootfs: bool) 
         header.linkname = os.fsdecode(os.readlink(path))
     seconds, nanoseconds = divmod(abs(status.st_mtime_ns), 10**9)
     records = {"mtime": f"{'-' * (status.st_mtime_ns < 0)}{seconds}.{nanoseconds:09}"}
-    for name in os.listxattr(path, follow_symlinks=False):
+    for name in os.listxattr(path, follow_symlinks=False) if sys.platform == "linux" else ():
         # GNU tar's escaping, as "=" ends a key.
         key = "SCHILY.xattr." + name.replace("%", "%25").replace("=", "%3D")
         records[key] = os.fsdecode(os.getxattr(path, name, follow_symlinks=False))

@@ -12,6 +12,8 @@ from trajcache.v1 import trajcache_pb2 as pb
 from trajcache.wire import PIECE_BYTES
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+# O_PATH opens a folder that may be entered but not listed. macOS lacks it.
+_PASSAGE = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 
 
 @contextmanager
@@ -104,7 +106,7 @@ def write_pieces(pieces: Iterable[pb.FilePiece], destination: bytes) -> list[byt
     trail: list[tuple[bytes | None, int, pb.FileInfo | None]] = []
     try:
         with naming_errors(above):
-            trail.append((None, os.open(above, os.O_PATH | os.O_DIRECTORY), None))
+            trail.append((None, os.open(above, _PASSAGE), None))
         while (info := entries.next_entry()) is not None:
             parent, name = os.path.split(info.path) if info.path else (None, top or b".")
             if info.path and any(

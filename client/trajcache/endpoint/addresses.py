@@ -46,6 +46,26 @@ def knock(address: str) -> int:
         return probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) if sys.platform == "linux" else 0
 
 
+def certificate_fault(address: str, authority: str | os.PathLike[str] | None) -> str:
+    """Why the certificate at HOST:PORT is refused, if it is. gRPC reports only the last address that it tried."""
+    import ssl
+
+    host, _, port = address.rpartition(":")
+    context = ssl.create_default_context(cafile=authority and os.path.expanduser(authority))
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.set_alpn_protocols(["h2"])
+    try:
+        with socket.create_connection((host := host.strip("[]"), int(port)), _TCP_CONNECT_SECONDS) as plain:
+            context.wrap_socket(plain, server_hostname=host).close()
+    except ssl.SSLCertVerificationError as error:
+        if "mismatch" in error.verify_message:
+            return f"its certificate is for another name than {host}; connect by a name that it lists"
+        return f"its certificate is not trusted: {error.verify_message}; check TRAJCACHE_TLS_CA"
+    except OSError:
+        pass
+    return ""
+
+
 def is_served(store: str) -> bool:
     """Whether a daemon holds the store, though it may still be starting or already be stopping."""
     try:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import BinaryIO
 
 from trajcache.endpoint import settings
@@ -21,8 +22,18 @@ _POLL_SECONDS = 0.01
 _PATIENCE_SECONDS = 300
 
 
+def require_daemon() -> None:
+    """`trajcache-client` comes without one."""
+    if find_spec("trajcached") is None:
+        raise Refused(
+            "only the client is installed, so there is no daemon to start here; set TRAJCACHE_ADDRESS to "
+            "a running one, or on Linux install the whole of TrajCache in place of trajcache-client"
+        )
+
+
 def launch(store: str, find: Callable[[], str | None]) -> str:
     """Start a daemon on the store, unless another client gets there first, and return its address."""
+    require_daemon()
     try:
         os.makedirs(store, mode=0o700, exist_ok=True)
         with open(os.path.join(store, "trajcached.log"), "a+b", buffering=0, opener=_privately) as log:

@@ -5,7 +5,7 @@ import warnings
 
 from trajcache.v1 import records_pb2 as trajcache_dot_v1_dot_records__pb2
 
-GRPC_GENERATED_VERSION = '1.86.1'
+GRPC_GENERATED_VERSION = '1.68.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in trajcache/v1/records_pb2_grpc.py depends on'
+        + f' but the generated code in trajcache/v1/records_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class RecordServiceStub:
+class RecordServiceStub(object):
     """Adds and lists the records of branches, released ones included.
     """
 
@@ -52,7 +52,7 @@ class RecordServiceStub:
                 _registered_method=True)
 
 
-class RecordServiceServicer:
+class RecordServiceServicer(object):
     """Adds and lists the records of branches, released ones included.
     """
 
@@ -106,7 +106,7 @@ def add_RecordServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class RecordService:
+class RecordService(object):
     """Adds and lists the records of branches, released ones included.
     """
 

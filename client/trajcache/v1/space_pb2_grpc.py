@@ -5,7 +5,7 @@ import warnings
 
 from trajcache.v1 import space_pb2 as trajcache_dot_v1_dot_space__pb2
 
-GRPC_GENERATED_VERSION = '1.86.1'
+GRPC_GENERATED_VERSION = '1.68.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in trajcache/v1/space_pb2_grpc.py depends on'
+        + f' but the generated code in trajcache/v1/space_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class SpaceServiceStub:
+class SpaceServiceStub(object):
     """Measures, frees and checks the store.
     """
 
@@ -82,7 +82,7 @@ class SpaceServiceStub:
                 _registered_method=True)
 
 
-class SpaceServiceServicer:
+class SpaceServiceServicer(object):
     """Measures, frees and checks the store.
     """
 
@@ -207,7 +207,7 @@ def add_SpaceServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class SpaceService:
+class SpaceService(object):
     """Measures, frees and checks the store.
     """
 

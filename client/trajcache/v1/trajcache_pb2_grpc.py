@@ -5,7 +5,7 @@ import warnings
 
 from trajcache.v1 import trajcache_pb2 as trajcache_dot_v1_dot_trajcache__pb2
 
-GRPC_GENERATED_VERSION = '1.86.1'
+GRPC_GENERATED_VERSION = '1.68.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in trajcache/v1/trajcache_pb2_grpc.py depends on'
+        + f' but the generated code in trajcache/v1/trajcache_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class TrajCacheServiceStub:
+class TrajCacheServiceStub(object):
     """Names, finds, makes, forks, mounts and exports sandbox states.
     """
 
@@ -182,7 +182,7 @@ class TrajCacheServiceStub:
                 _registered_method=True)
 
 
-class TrajCacheServiceServicer:
+class TrajCacheServiceServicer(object):
     """Names, finds, makes, forks, mounts and exports sandbox states.
     """
 
@@ -550,7 +550,7 @@ def add_TrajCacheServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class TrajCacheService:
+class TrajCacheService(object):
     """Names, finds, makes, forks, mounts and exports sandbox states.
     """
 

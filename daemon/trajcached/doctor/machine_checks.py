@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +19,7 @@ from trajcache.errors import TrajCacheError
 from trajcache.text.display import size_text
 from trajcached.sandbox import Command, Sandboxes
 from trajfs.importing.filesystems import mount_of
+from trajfs.mounts.kernel import mount_overlay
 from trajfs.objects import FORMAT_VERSION
 from trajfs.state import WORKSPACE_FOLDERS
 
@@ -113,8 +115,11 @@ class Machine:
         slower = "so the slower fuse driver is used"
         if not self._is_root:
             return Finding("overlayfs", "warn", f"only root may mount it, {slower}", "run the daemon as root")
+        # Asking for a filesystem makes the kernel load its module. This mount has no layers, so it fails.
+        with tempfile.TemporaryDirectory() as folder, suppress(OSError):
+            mount_overlay("trial", Path(folder), 0, "")
         if "overlay" not in self._read("proc/filesystems").split():
-            return Finding("overlayfs", "warn", f"the kernel has not loaded it, {slower}", "modprobe overlay")
+            return Finding("overlayfs", "warn", f"the kernel cannot load it, {slower}", "modprobe overlay")
         return Finding("overlayfs", "pass")
 
     def user_namespaces(self) -> Finding:

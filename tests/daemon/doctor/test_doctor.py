@@ -110,6 +110,16 @@ def test_a_setting_that_stops_an_ordinary_user(tmp_path, root, check, path, bad,
     assert look().outcome == "pass"
 
 
+def test_an_overlay_module_that_loads_on_first_use_is_no_fault(tmp_path, root, monkeypatch):
+    def load_and_fail(*_):
+        root("proc/filesystems", "nodev\toverlay\n")
+        raise OSError
+
+    root("proc/filesystems", "\text4\n")
+    monkeypatch.setattr(machine_checks, "mount_overlay", load_and_fail)
+    assert Machine(tmp_path, tmp_path, 0).overlayfs().outcome == "pass"
+
+
 def test_missing_devices_and_modules(tmp_path, root):
     machine = Machine(tmp_path, tmp_path, 0)
     assert "modprobe fuse" in machine.fuse_device().fix
