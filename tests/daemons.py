@@ -85,19 +85,17 @@ class Daemon:
         with open(os.open(self.folder / "clock", os.O_WRONLY | os.O_CREAT), "wb") as clock:
             clock.write(struct.pack("q", int((_skipped_seconds + self._skipped_alone) * 10**9)))
 
+    def program(self):
+        return [sys.executable, "-P", CHECKOUT / "tests/clocked_daemon.py", self.folder / "clock"]
+
     def start(self):
         _running.add(self)
         self.skip(0)
         (self.store / "address").unlink(missing_ok=True)
         with self.log.open("ab") as log:
-            command = [
-                sys.executable,
-                "-P",
-                CHECKOUT / "tests/clocked_daemon.py",
-                self.folder / "clock",
-                *self.options,
-            ]
-            self.process = subprocess.Popen(command, env=self.own_env, stdin=subprocess.DEVNULL, stderr=log)
+            self.process = subprocess.Popen(
+                [*self.program(), *self.options], env=self.own_env, stdin=subprocess.DEVNULL, stderr=log
+            )
         eventually(lambda: (self.store / "address").exists() or self.process.poll() is not None, "it serves")
         assert self.process.poll() is None, self.log.read_text()
 
