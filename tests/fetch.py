@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from tests import criu_support
 from tests.adapters import outside
 from tests.support import require_programs, require_root
 
@@ -36,7 +37,8 @@ def seaweedfs() -> None:
 
 
 if __name__ == "__main__":
-    inputs = (debian, seaweedfs, outside.frameworks, outside.django, outside.node_modules, outside.grpcurl)
+    inputs = [debian, seaweedfs, outside.frameworks, outside.django, outside.node_modules, outside.grpcurl]
+    inputs.append(criu_support.fetch)
     with ThreadPoolExecutor(len(inputs)) as pool:
         for fetching in [pool.submit(fetch) for fetch in inputs]:
             fetching.result()

@@ -40,7 +40,9 @@ def of_state(state: State, *, contents: bool = True) -> list[Ref]:
         refs.append(Ref(_LINKS + state.tree.links))
     for slot in state.slots:
         refs += _of_entry(slot.entry, contents=True)
-    return refs + of_blob(state.memory.blob) if state.memory and contents else refs
+    for blob in state.memory.blobs if state.memory and contents else ():
+        refs += of_blob(blob)
+    return refs
 
 
 def children(ref: Ref, data: bytes, *, contents: bool = True) -> list[Ref]:

@@ -55,11 +55,27 @@ class Slot(Struct, frozen=True, array_like=True):
     entry: Entry
 
 
-class MemoryImage(Struct, frozen=True, array_like=True):
-    """Opaque bytes, and what a host needs to restore them."""
+class Checkpoint(Struct, frozen=True, array_like=True):
+    """What a daemon adds to a memory image of its own making. `index` is that of `paged_files`.
+
+    Restoring obeys the image with root's rights, so the store that made it signs it.
+    """
+
+    index: Blob
+    signer: str = ""
+    signature: bytes = b""
+
+
+class MemoryImage(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """A caller's opaque bytes or a checkpoint's pool of pages, and what a host needs to restore them."""
 
     blob: Blob
     restore_class: tuple[tuple[str, str], ...]
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        return (self.blob, self.checkpoint.index) if self.checkpoint else (self.blob,)
 
 
 class State(Struct, frozen=True, array_like=True, dict=True):
@@ -75,6 +91,11 @@ class State(Struct, frozen=True, array_like=True, dict=True):
             self.tree.root.content(), self.tree.links, self.config, self.regions, self.memory
         )
         return StateId.from_raw(content + _STAMP.of(self)[:16])
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether a branch that starts here has processes. A caller's own memory image is never restored."""
+        return bool(self.memory and self.memory.checkpoint)
 
     @property
     def shown(self) -> bytes:

@@ -103,8 +103,8 @@ class Inspection:
             _require(sound, "it is a workspace, but has other folders than a workspace has")
         self._config(state)
         self._entropy(state)
-        if state.memory:
-            self.blob(state.memory.blob)
+        for blob in state.memory.blobs if state.memory else ():
+            self.blob(blob)
 
     def blob(self, blob: Blob, *, count_holes: bool = True) -> None:
         _require(0 <= blob.size < _LONG, "a file has an impossible size")
