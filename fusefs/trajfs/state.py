@@ -66,7 +66,7 @@ class Checkpoint(Struct, frozen=True, array_like=True):
     signature: bytes = b""
 
 
-class MemoryImage(Struct, frozen=True, array_like=True, omit_defaults=True):
+class MemoryImage(Struct, frozen=True, array_like=True):
     """A caller's opaque bytes or a checkpoint's pool of pages, and what a host needs to restore them."""
 
     blob: Blob
@@ -87,10 +87,12 @@ class State(Struct, frozen=True, array_like=True, dict=True):
 
     @cached_property
     def id(self) -> StateId:
-        content = _CONTENT.of(
-            self.tree.root.content(), self.tree.links, self.config, self.regions, self.memory
-        )
-        return StateId.from_raw(content + _STAMP.of(self)[:16])
+        memory: object = self.memory
+        if self.memory and not self.memory.checkpoint:
+            memory = self.memory.blob, self.memory.restore_class  # an absent checkpoint is in no id
+        content = _CONTENT.of(self.tree.root.content(), self.tree.links, self.config, self.regions, memory)
+        stamp = _STAMP.of((self.tree, self.config, self.regions, self.slots, memory))
+        return StateId.from_raw(content + stamp[:16])
 
     @property
     def is_checkpoint(self) -> bool:
