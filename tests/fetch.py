@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests import criu_support
 from tests.adapters import outside
+from tests.containers.daemon_image import podman_with_daemon_image
 from tests.support import require_programs, require_root
 
 _DEBIAN_PACKAGES = (
@@ -34,6 +35,11 @@ def seaweedfs() -> None:
         outside.made_once(
             outside.CACHE / "conda", partial(outside.install_from_conda, "seaweedfs"), "bin/weed"
         )
+
+
+def daemon_image() -> None:
+    with podman_with_daemon_image(debian()):
+        pass
 
 
 if __name__ == "__main__":

@@ -16,13 +16,13 @@ RUN_OPTIONS = ["--rm", "--network=none", "--ulimit=nofile=1024:1024", "--ulimit=
 
 
 class Podman:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, kept_store: Path | None = None) -> None:
         self.command = [
             "podman",
-            f"--root={folder}/root",
+            f"--root={kept_store or folder / 'root'}",
             f"--runroot={folder}/run",
             f"--tmpdir={folder}/tmp",
-            "--storage-driver=vfs",
+            f"--storage-driver={'overlay' if kept_store else 'vfs'}",
             "--runtime=runc",
             "--cgroup-manager=cgroupfs",
             "--events-backend=none",
@@ -38,9 +38,13 @@ class Podman:
 
 
 @contextmanager
-def private_podman() -> Iterator[Podman]:
+def private_podman(kept_store: Path | None = None) -> Iterator[Podman]:
     require_root()
     require_programs("podman", "runc")
+    if kept_store:
+        # Podman remembers where a store's run root is.
+        yield Podman(Path("/run/trajcache-tests-podman"), kept_store)
+        return
     # Podman refuses a run root as long as pytest's folders are.
     with tempfile.TemporaryDirectory(prefix="podman-") as folder:
         yield Podman(Path(folder))

@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,11 +19,17 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "trajca
 DJANGO = "4.1.3"
 
 
-def made_once(folder: Path, make: Callable[[Path], object], last_file: str) -> Path:
-    """Whoever comes first makes the folder, and the others wait. It is whole if it has `last_file`."""
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
     CACHE.mkdir(parents=True, exist_ok=True)
     with Path(f"{folder}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def made_once(folder: Path, make: Callable[[Path], object], last_file: str) -> Path:
+    """Whoever comes first makes the folder, and the others wait. It is whole if it has `last_file`."""
+    with locked(folder):
         if not (folder / last_file).exists():
             run("rm", "-rf", "--one-file-system", folder)
             make(folder)
