@@ -87,7 +87,7 @@ class SpaceServiceServicer(object):
     """
 
     def Usage(self, request, context):
-        """What the store takes on disk.
+        """What the store takes on disk, once the objects of removed targets have been deleted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

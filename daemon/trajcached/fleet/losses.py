@@ -2,8 +2,6 @@
 
 import logging
 
-from msgspec.structs import replace
-
 from trajcached.cache.database import Database
 from trajfs import reach
 from trajfs.reach import Ref
@@ -37,5 +35,5 @@ def write_off(db: Database, lost: set[bytes]) -> None:
             )
             with db.ledger.change() as change:
                 if now := db.graph.states.get(key):
-                    change.put(db.graph.states, key, replace(now, evicted=True))
+                    db.graph.evict(change, now)
                     change.afterwards(db.index.doubt)

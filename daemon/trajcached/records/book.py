@@ -74,6 +74,7 @@ class RecordBook:
                 marks.append(_mark(place.branch, b"ends", step))
             key = place.branch.raw + number_key(record.sequence)
             change.put(self._rows, key, record)
+            self._branches.keep_throwaway(change, branch)
             for mark in name.encode(), *marks:
                 change.put(self._keys, mark, key)
         self._ledger.flush()

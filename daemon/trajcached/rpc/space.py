@@ -12,7 +12,7 @@ from trajcached.rpc.messages import CallGroup
 from trajcached.space import inspection
 from trajcached.space.collector import Order
 from trajcached.space.fsck import Fsck, Problem
-from trajcached.space.removal import Doomed
+from trajcached.space.removal import RemovalTarget
 
 Context = grpc.ServicerContext
 
@@ -22,6 +22,7 @@ _SIZES = "objects ledger anchors caches used on_disk budget limit filesystem_fre
 class SpaceCalls(CallGroup):
     def Usage(self, request: pb.UsageRequest, context: Context) -> pb.UsageResponse:
         maintenance = self.parts.maintenance
+        self.caller(context).wait(maintenance.finish_removals)
         estimate = self.caller(context).wait(maintenance.protected_bytes) if request.survey else None
         usage = maintenance.usage()
         return pb.UsageResponse(
@@ -58,11 +59,11 @@ class SpaceCalls(CallGroup):
         return pb.ListPinsResponse(states=[state for _, state in self.parts.graph.pins.scan()])
 
     def Remove(self, request: pb.RemoveRequest, context: Context) -> pb.RemoveResponse:
-        doomed = [Doomed.of(self.parts.targets, text) for text in request.targets]
-        holders = self.caller(context).wait(lambda: self.parts.maintenance.remove(doomed))
+        targets = [RemovalTarget.of(self.parts.targets, text) for text in request.targets]
+        holders = self.caller(context).wait(lambda: self.parts.maintenance.remove(targets))
         return pb.RemoveResponse(
             removals=[
-                pb.Removal(id=each.id, holders=left) for each, left in zip(doomed, holders, strict=True)
+                pb.Removal(id=each.id, holders=left) for each, left in zip(targets, holders, strict=True)
             ]
         )
 

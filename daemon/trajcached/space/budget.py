@@ -12,6 +12,7 @@ import trio
 
 from trajcache.errors import LimitExceeded, TrajCacheError
 from trajcache.names import StateId
+from trajcached.base import clock
 from trajcached.base.waiting import Admission, FairLimiter, in_thread
 from trajcached.space.collector import ANCHOR_SHARE, EARLIEST_FILL, Collector, Order, Report
 from trajcached.space.holdings import Holdings
@@ -28,6 +29,7 @@ _TICK_SECONDS = 0.25
 _SAVE_SECONDS = 30
 _ROUTINE_SECONDS = 3600
 _RETRY_SECONDS = 5
+_REMOVAL_SECONDS = 60
 _MOST_OVERSHOOT = 1.05
 # After these events, something that was protected may no longer be.
 _LOOSENING = frozenset({"untagged", "unpinned"})
@@ -44,6 +46,10 @@ class Budget:
         self._in_use: set[StateId] = set()
         self._not_before = 0.0
         self._has_changed = self._was_exhausted = False
+        self._collection_seconds = 0.0
+        # Whether `rm` has left objects for the next collection.
+        self.has_garbage = False
+        self._garbage_due_ns = 0
         self._save_at = time.monotonic() + _SAVE_SECONDS
         self._routine_at = time.monotonic() + _ROUTINE_SECONDS
         db.events.subscribe(self._hear)
@@ -69,6 +75,7 @@ class Budget:
             self._has_changed = False
         report = Collector(db, self.notes, order, pace).run()
         after, now = report.after, time.monotonic()
+        self.has_garbage, self._collection_seconds = False, now - started
         self._left_bytes, self._routine_at = after.used, now + _ROUTINE_SECONDS
         if order.down_to is None:
             self._only_protected, self._in_use = report.only_protected, report.in_use
@@ -79,6 +86,15 @@ class Budget:
             with db.ledger.change() as change:
                 db.events.emit(change, "collected", used=str(after.used), **counts)
         return report
+
+    def collect_after_removal(self, pace: Pace) -> None:
+        """Removals share one later collection, unless work is waiting for the room. Call it through `alone`."""
+        if not self.has_garbage:
+            delay = max(_REMOVAL_SECONDS, 20 * self._collection_seconds)
+            self._garbage_due_ns = clock.now_ns() + int(delay * 1e9)
+        self.has_garbage = self._has_changed = True
+        if measure(self._db).is_exhausted:
+            self.collect(Order(), pace)
 
     def _hear(self, event: Event) -> None:
         if (
@@ -137,7 +153,8 @@ class Budget:
         )
         hold_ended = self._admission.refusal and not self._in_use <= self._db.graph.held()
         may_help = now >= self._not_before or self._has_changed or bool(hold_ended)
-        return (is_tight and may_help) or now >= self._routine_at
+        garbage_is_due = self.has_garbage and clock.now_ns() >= self._garbage_due_ns
+        return (is_tight and may_help) or garbage_is_due or now >= self._routine_at
 
     def _release_reserve(self) -> None:
         self._db.mounter.check_disk()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from trajcache.errors import Refused
-from trajcache.names import BranchId, StateId
+from trajcache.names import StateId
 from trajcached.space.barrier import Barrier
 from trajcached.space.holdings import Holdings
 from trajcached.space.notes import Notes
@@ -30,12 +30,11 @@ _FRESH_NS = 10 * 10**9
 
 
 class Order(Struct, frozen=True):
-    """`down_to` replaces the limit. The report names the holders of the states in `explain`."""
+    """`down_to` replaces the limit."""
 
     down_to: int | None = None
     automatic: bool = False
     evict_rebuildable: bool = False
-    explain: Collection[StateId] = ()
 
 
 class Report(Struct):
@@ -53,8 +52,6 @@ class Report(Struct):
     is_stuck: bool = False
     only_protected: bool = False
     in_use: set[StateId] = set()
-    holders: dict[bytes, list[str]] = {}
-    heirs: dict[BranchId, tuple[BranchId, int]] = {}
 
     @property
     def counts(self) -> dict[str, int]:
@@ -97,31 +94,29 @@ class Collector:
             notes.save()
             retention = Retention(db, notes, pace, pressure=pressure)
             retention.delete_lapsed(barrier)
-            survey = Survey(db, notes, retention, pace, self._order.explain)
+            retention.delete_leftovers(barrier)
+            survey = Survey(db, notes, retention, pace)
             if pressure:
                 plan, room, allowed = self._plan(survey, share)
                 unwanted = plan.fill(int(allowed * share), _FRESH_NS if self._order.automatic else 0)
                 del plan
             removed = {key for key, _ in notes.removed_states.scan()}
-            for stock in filter(None, map(survey.by_key.get, removed)):
-                if not stock.need:
-                    stock.fate = Fate.DELETE
+            for node in filter(None, map(survey.by_key.get, removed)):
+                if not node.need:
+                    node.fate = Fate.DELETE
             settle_fates(survey, pace, evict_rebuildable=self._order.evict_rebuildable)
             pruning = Pruning(db, notes, survey, barrier, pace)
             pruning.run(unwanted)
             kept_nothing = not allowed or (share == 0 and not barrier.states)
             barrier.catch_up()
-        thinned = {stock.key for stock in survey.stocks if stock.fetchable and stock.fate is Fate.EVICT}
+        thinned = {node.key for node in survey.nodes if node.fetchable and node.fate is Fate.EVICT}
         thinned -= barrier.states
-        report.holders, report.heirs = survey.holders, retention.heirs
         report.in_use = survey.in_use | pruning.spared
         report.evicted_states += pruning.evicted
         report.deleted_states += pruning.deleted
         report.deleted_branches += retention.deleted
         del survey, pruning, barrier
-        held = {state.id.raw for state in db.mounter.held_states()}
-        if any(key not in db.graph.states for key in held & removed):
-            db.mounter.evict_anchors(db.mounter.anchor_bytes())
+        drop_anchors_of_removed(db, removed)
         report.deleted_objects += sweep(db, notes, pace, thinned)
         after = measure(db)
         if after.on_disk > after.budget or after.filesystem_free < after.headroom:
@@ -153,6 +148,13 @@ class Collector:
             spare = usage.on_disk + usage.filesystem_free - usage.floor - fixed
             allowed = max(room, min(usage.budget - fixed, spare // 2))
         return plan, room, max(0, allowed)
+
+
+def drop_anchors_of_removed(db: Holdings, removed: Collection[bytes]) -> None:
+    """An anchor is a copy of a state's files, and keeps its objects too."""
+    anchored = (state.id.raw for state in db.mounter.held_states())
+    if any(key in removed and key not in db.graph.states for key in anchored):
+        db.mounter.evict_anchors(db.mounter.anchor_bytes())
 
 
 def compact(db: Holdings, pace: Pace) -> None:

@@ -13,7 +13,7 @@ from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.receipts import output_refs
 from trajcached.space.soundness import Soundness
-from trajcached.space.survey import is_repeatable
+from trajcached.space.survey import repeatability
 from trajcached.tables.graph import StateRecord
 from trajcached.tables.ledger import Change, Table
 from trajfs import reach
@@ -102,11 +102,11 @@ class Fsck:
         return fix
 
     def _evicting(self, key: bytes, record: StateRecord, fault: str) -> Fix:
-        step_key = record.step_key if is_repeatable(self._db, record) else b""
+        step_key = record.step_key if repeatability(self._db, record) else b""
 
         def fix(change: Change) -> None:
-            states = self._db.graph.states
-            change.put(states, key, replace(states[key], evicted=True, step_key=step_key))
+            graph = self._db.graph
+            graph.evict(change, replace(graph.states[key], step_key=step_key))
             change.put(self._notes.losses, key, fault)
 
         return fix

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from trajcache.hashing import Domain
 from trajcache.history import Execution
-from trajcache.names import StateId
+from trajcache.names import BranchId, StateId
 from trajcached.base import clock
 from trajcached.cache.adoption import Candidate
 from trajcached.cache.derivations import NameRecord
@@ -16,8 +16,9 @@ from trajcached.space.barrier import Barrier
 from trajcached.space.holdings import Holdings
 from trajcached.space.notes import RECEIPT_GRACE_NS, Notes
 from trajcached.space.pace import Pace
-from trajcached.space.survey import Fate, Stock, Survey
+from trajcached.space.survey import Fate, StateNode, Survey
 from trajcached.tables.ledger import Change, Table
+from trajcached.tables.referrers import COHORT_BYTES, Referrer, Referrers
 from trajfs.keyset import KeySet
 
 V = TypeVar("V")
@@ -59,6 +60,11 @@ class Pruning:
             self._rewrite(table, lambda key, row: row if key in self._states else None)
         references: Table[StateId] = db.ledger.table("references", StateId)
         self._rewrite(references, lambda _, state: state if state.raw in self._states else None)
+        referrers = db.graph.referrers
+        self._rewrite(referrers.by_state, lambda key, row: row if self._still_refers(key) else None)
+        self._rewrite(
+            referrers.forks, lambda key, row: row if key[COHORT_BYTES:] in db.branches.cohorts else None
+        )
 
     def _rewrite(self, table: Table[V], revise: Callable[[bytes, V], V | None]) -> None:
         """`revise` gives the row itself to leave it, or None to delete it. It is asked again under the lock."""
@@ -76,15 +82,15 @@ class Pruning:
         self._barrier.change_each(stale, apply)
 
     def _prune_states(self) -> None:
-        stocks, firsts = self._survey.stocks, self._db.graph.first_by_content
-        going = [stock for stock in reversed(stocks) if _loses_something(stock)]
+        nodes, firsts = self._survey.nodes, self._db.graph.first_by_content
+        going = [node for node in reversed(nodes) if _loses_something(node)]
         # Of the states with one content, the oldest that stays answers to the content name.
-        heirs: dict[bytes, bytes] = {stock.key[:32]: b"" for stock in going if stock.fate is Fate.DELETE}
-        for stock in self._pace(reversed(stocks)):
-            if stock.fate is not Fate.DELETE and stock.key[:32] in heirs:
-                heirs[stock.key[:32]] = stock.key
+        successors: dict[bytes, bytes] = {node.key[:32]: b"" for node in going if node.fate is Fate.DELETE}
+        for node in self._pace(reversed(nodes)):
+            if node.fate is not Fate.DELETE and node.key[:32] in successors:
+                successors[node.key[:32]] = node.key
         # Children go first, so that whatever can still be asked for can still be rebuilt.
-        self._barrier.change_each(going, lambda change, stock: self._condemn(change, stock, heirs))
+        self._barrier.change_each(going, lambda change, node: self._evict_or_delete(change, node, successors))
 
         def restore(change: Change, key: bytes) -> None:
             if key[:32] not in firsts:
@@ -92,35 +98,35 @@ class Pruning:
 
         def nameless() -> Iterator[bytes]:
             self._barrier.catch_up()
-            keys = [*(stock.key for stock in stocks), *self._barrier.states]
+            keys = [*(node.key for node in nodes), *self._barrier.states]
             return (key for key in self._pace(keys) if key[:32] not in firsts and key in self._states)
 
         self._barrier.change_each(nameless(), restore)
-        for stock in self._pace(stocks):
-            if stock.step_key and stock.fate is not Fate.DELETE:
-                self._needed_steps.add(stock.step_key)
+        for node in self._pace(nodes):
+            if node.step_key and node.fate is not Fate.DELETE:
+                self._needed_steps.add(node.step_key)
 
-    def _condemn(self, change: Change, stock: Stock, heirs: dict[bytes, bytes]) -> None:
+    def _evict_or_delete(self, change: Change, node: StateNode, successors: dict[bytes, bytes]) -> None:
         barrier, firsts, state_id = (
             self._barrier,
             self._db.graph.first_by_content,
-            StateId.from_raw(stock.key),
+            StateId.from_raw(node.key),
         )
         # A run of its step since the survey may have diverged.
-        was_run = stock.fate is Fate.EVICT and stock.step_key in barrier.evidence
-        if stock.key in barrier.states or state_id in barrier.held or was_run:
-            barrier.spare_state(stock.key)
-            stock.fate = Fate.KEEP
+        was_run = node.fate is Fate.EVICT and node.step_key in barrier.evidence
+        if node.key in barrier.states or state_id in barrier.held or was_run:
+            barrier.spare_state(node.key)
+            node.fate = Fate.KEEP
             self.spared.add(state_id)
-        elif stock.fate is Fate.EVICT:
-            change.put(self._states, stock.key, replace(self._states[stock.key], evicted=True))
+        elif node.fate is Fate.EVICT:
+            self._db.graph.evict(change, self._states[node.key])
             self.evicted += 1
         else:
-            change.delete(self._states, stock.key)
+            change.delete(self._states, node.key)
             self.deleted += 1
-            if firsts.get(content := stock.key[:32]) == state_id:
-                if heirs[content]:
-                    change.put(firsts, content, StateId.from_raw(heirs[content]))
+            if firsts.get(content := node.key[:32]) == state_id:
+                if successors[content]:
+                    change.put(firsts, content, StateId.from_raw(successors[content]))
                 else:
                     change.delete(firsts, content)
 
@@ -161,13 +167,25 @@ class Pruning:
         kept = tuple(each for each in known if each.state.raw in self._states)
         return known if kept == known else kept or None
 
+    def _still_refers(self, row_key: bytes) -> bool:
+        stamp, kind, key = Referrers.parse(row_key)
+        match kind:
+            case Referrer.TAG:
+                tagged = self._db.graph.tags.get(key)
+                return tagged is not None and tagged.stamp == stamp
+            case Referrer.EVICTED_CHILD:
+                child = self._states.get(key)
+                return child is not None and child.evicted
+            case Referrer.COHORT:
+                return key in self._db.branches.cohorts
+            case Referrer.BRANCH:
+                return self._db.branches.find(BranchId.from_raw(key)) is not None
+
     def _loss_if_current(self, key: bytes, cause: str) -> str | None:
         if record := self._states.get(key):
             return cause if record.evicted else None
         return cause if key in self._survey.dangling or key in self._db.index.executions else None
 
 
-def _loses_something(stock: Stock) -> bool:
-    return stock.fate is Fate.DELETE or (
-        stock.fate is Fate.EVICT and not stock.evicted and not stock.fetchable
-    )
+def _loses_something(node: StateNode) -> bool:
+    return node.fate is Fate.DELETE or (node.fate is Fate.EVICT and not node.evicted and not node.fetchable)

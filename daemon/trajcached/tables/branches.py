@@ -18,9 +18,9 @@ from trajcache.names import BranchId, StateId
 from trajcached.base import clock
 from trajcached.tables.events import Events
 from trajcached.tables.ledger import Change, Ledger, Table, number_key
+from trajcached.tables.referrers import COHORT_BYTES, Referrer, Referrers
 
 MOST_PER_FORK = 1 << 16
-_COHORT_BYTES = 10
 _SEED = Domain("branch seed")
 _NO_ACTION = Action()
 
@@ -46,7 +46,7 @@ class Branch(Struct, frozen=True, array_like=True):
 
     @property
     def cohort(self) -> bytes:
-        return self.record.id.raw[:_COHORT_BYTES]
+        return self.record.id.raw[:COHORT_BYTES]
 
     def released_ns(self, now_ns: int) -> int | None:
         """When the branch was released or ran out of its lifetime, if it has."""
@@ -91,6 +91,7 @@ class Branches:
     def __init__(self, ledger: Ledger, events: Events, actions: Table[Action]) -> None:
         self._events = events
         self._actions = actions
+        self._referrers = Referrers(ledger)
         self.cohorts: Table[Cohort] = ledger.table("cohorts", Cohort, raw_names=True)
         self.changed: Table[Branch] = ledger.table("branches", Branch, raw_names=True)
         self.steps: Table[_StepRow] = ledger.table("steps", _StepRow, raw_names=True)
@@ -101,7 +102,7 @@ class Branches:
         key = branch_id.raw
         if branch := self.changed.get(key):
             return None if branch.forgotten else branch
-        cohort, number = self.cohorts.get(key[:_COHORT_BYTES]), int.from_bytes(key[_COHORT_BYTES:])
+        cohort, number = self.cohorts.get(key[:COHORT_BYTES]), int.from_bytes(key[COHORT_BYTES:])
         return cohort.member(number) if cohort and number < cohort.count else None
 
     def get(self, branch_id: BranchId) -> Branch:
@@ -134,7 +135,7 @@ class Branches:
             raise InvalidInput(f"a lifetime of {lifetime_seconds} seconds is not between 0 and 30 years")
         now, parent = clock.now_ns(), point.parent and point.parent.record
         record = BranchRecord(
-            id=BranchId.from_raw(os.urandom(_COHORT_BYTES) + b"\0\0"),
+            id=BranchId.from_raw(os.urandom(COHORT_BYTES) + b"\0\0"),
             base=point.state,
             parent=parent.id if parent else None,
             forked_at=point.index,
@@ -151,7 +152,11 @@ class Branches:
     def add(self, change: Change, cohort: Cohort) -> Cohort:
         record = cohort.first.record
         if record.parent:
-            self.get(record.parent)  # it may have been deleted since the plan was made
+            parent = self.get(record.parent)  # it may have been deleted since the plan was made
+            self._referrers.add_fork(change, parent.cohort, cohort.first.cohort)
+            self.keep_throwaway(change, parent)
+        if not cohort.first.throwaway:
+            self._referrers.add(change, record.base, Referrer.COHORT, cohort.first.cohort)
         event = self._events.emit(
             change,
             "branched",
@@ -165,7 +170,16 @@ class Branches:
         return cohort
 
     def save(self, change: Change, branch: Branch) -> None:
-        change.put(self.changed, branch.record.id.raw, branch)
+        record = branch.record
+        change.put(self.changed, record.id.raw, branch)
+        if record.head != record.base and not branch.throwaway:
+            self._referrers.add(change, record.head, Referrer.BRANCH, record.id.raw)
+
+    def keep_throwaway(self, change: Change, branch: Branch) -> None:
+        """A throwaway branch holds its states only once it has a record or a fork, and is indexed then."""
+        if branch.throwaway:
+            self._referrers.add(change, branch.record.base, Referrer.COHORT, branch.cohort)
+            self._referrers.add(change, branch.record.head, Referrer.BRANCH, branch.record.id.raw)
 
     def append(self, change: Change, branch: Branch, step: Step, action_digest: bytes) -> Branch:
         """Add `step` to the history and move the head to its state."""
@@ -183,6 +197,8 @@ class Branches:
             branch, record=replace(record, head=step.state, length=step.index), live_since=live_since
         )
         change.put(self.changed, key, branch)
+        if step.state != record.head and not branch.throwaway:
+            self._referrers.add(change, step.state, Referrer.BRANCH, key)
         return branch
 
     def has_tried(self, branch: Branch, action_digest: bytes) -> bool:

@@ -12,6 +12,7 @@ from trajcache.names import StateId
 from trajcached.base import clock
 from trajcached.base.holds import Holds
 from trajcached.tables.ledger import Change, Ledger, Table
+from trajcached.tables.referrers import Referrer, Referrers
 from trajfs.state import State
 
 Origin = Literal["import", "commit", "step", "remote"]
@@ -56,6 +57,7 @@ class Graph:
         self.first_by_content: Table[StateId] = ledger.table("contents", StateId, raw_names=True)
         self.tags: Table[StateId] = ledger.table("tags", StateId)
         self.pins: Table[StateId] = ledger.table("pins", StateId)
+        self.referrers = Referrers(ledger)
         # A held state is kept from eviction. Check that it is present after `hold`, not before.
         self.holds: Holds[StateId] = Holds()
         self.hold, self.let_go, self.holding = self.holds.hold, self.holds.let_go, self.holds.holding
@@ -114,6 +116,14 @@ class Graph:
         if content not in self.first_by_content:
             change.put(self.first_by_content, content, state.id)
 
+    def evict(self, change: Change, record: StateRecord) -> None:
+        """Mark a state as lacking its file contents."""
+        key = record.state.id.raw
+        change.put(self.states, key, replace(record, evicted=True))
+        if record.parent:
+            self.referrers.add(change, record.parent, Referrer.EVICTED_CHILD, key)
+
     def tag(self, change: Change, tag: str, state_id: StateId) -> None:
         check_tag(tag)
         change.put(self.tags, tag.encode(), state_id)
+        self.referrers.add(change, state_id, Referrer.TAG, tag.encode())

@@ -47,9 +47,9 @@ def test_an_evicted_state_keeps_its_name_and_returns_with_its_times(start_rig, d
     rig.assert_sound_and_tight()
 
 
-def test_only_confirmed_offline_steps_without_secrets_are_evicted_from_a_history(rig):
+def test_only_declared_offline_steps_without_secrets_are_evicted_from_a_history(rig):
     client, base = rig.client, rig.imported({"roll": ROLL["roll"].encode()})
-    confirmed = thrice(lambda: client.sh(base, "echo confirmed > a"))[-1].state
+    confirmed = thrice(lambda: client.sh(base, "echo confirmed > a", reuse="confirmed"))[-1].state
     branch = client.branch(confirmed)[0]
     with client.mount(base) as mount:
         (mount / "a").write_text("theirs")
@@ -57,6 +57,7 @@ def test_only_confirmed_offline_steps_without_secrets_are_evicted_from_a_history
     must_stay = [
         base,
         commit,
+        confirmed,
         branch.sh("echo once > a").state,
         branch.sh("echo first > a", reuse="first").state,
         branch.write_file("a", "put").state,
@@ -71,10 +72,30 @@ def test_only_confirmed_offline_steps_without_secrets_are_evicted_from_a_history
 
     rig.space.gc(0)
     assert [rig.fate(state) for state in must_stay] == ["kept"] * len(must_stay)
-    assert (rig.fate(confirmed), rig.fate(rebuildable)) == ("evicted", "evicted")
-    assert len(branch.log()) == len(must_stay) - 1
+    assert rig.fate(rebuildable) == "evicted"
+    assert len(branch.log()) == len(must_stay) - 2
     assert client.branch(branch.at(6))[0].sh("cat a").stdout == b"built\n"
     rig.assert_sound_and_tight()
+
+
+def test_a_confirmed_step_stays_whole_in_a_history_and_so_does_what_would_be_rebuilt_through_it(rig):
+    client, base = rig.client, rig.imported()
+    rebuilds = count(client, "rebuild")
+    listed, loose = (
+        thrice(lambda name=name: client.sh(base, f"find . > {name}", reuse="confirmed"))[-1].state
+        for name in "ab"
+    )
+    branch = client.branch(base, reuse="confirmed")[0]
+    assert branch.sh("find . > a").state == listed
+    branch.write_file("a", "head")
+    built = rig.build(loose, "echo built > c").state
+    client.branch(built)[0].write_file("c", "head")
+
+    rig.space.gc(rebuildable=True)
+    assert [rig.fate(each) for each in (listed, built, loose)] == ["kept", "kept", "evicted"]
+    rig.space.gc(0)
+    assert b"./unique" in client.read_file(branch.at(1), "a")
+    assert count(client, "rebuild") == rebuilds
 
 
 def test_a_step_is_not_evicted_once_its_environment_has_changed(start_rig):

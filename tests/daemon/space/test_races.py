@@ -61,7 +61,7 @@ def test_what_is_protected_always_resolves_in_an_eviction_storm(start_rig, tmp_p
             rig.space.remove(state)
             rig.space.unpin(state)
 
-    def pin_the_doomed():
+    def pin_what_is_being_evicted():
         steps = [{"tool": "build", "args": {"command": f"echo {number} >> r"}} for number in range(3)]
         for round in range(ROUNDS * 2):
             state = client.realize({"steps": steps[: 1 + round % 3]}, base=base).state
@@ -73,7 +73,13 @@ def test_what_is_protected_always_resolves_in_an_eviction_storm(start_rig, tmp_p
                 rig.space.unpin(state)
 
     with rig.storm() as collections:
-        together(read_the_pinned, lambda: roll_out(1), lambda: roll_out(2), import_and_remove, pin_the_doomed)
+        together(
+            read_the_pinned,
+            lambda: roll_out(1),
+            lambda: roll_out(2),
+            import_and_remove,
+            pin_what_is_being_evicted,
+        )
     assert all(
         sum(getattr(each, what) for each in collections) for what in ("evicted_states", "deleted_states")
     )
@@ -168,6 +174,7 @@ def test_racing_writers_of_one_state_store_it_once_and_leak_nothing(start_rig, t
     assert not any(
         each.holders for each in rig.space.remove(*branches, base, *{each.state for each in results})
     )
+    rig.space.compact()
     assert not rig.rows("objects") and not rig.rows("states") and not rig.rows("contents")
 
 
