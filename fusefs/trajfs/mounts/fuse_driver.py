@@ -38,6 +38,7 @@ class FuseBacking:
             folder=bytes(plan.folder),
             journaled=plan.at is not None,
             owner=plan.owner,
+            inodes=plan.inodes,
         )
         with ExitStack() as held:
             if plan.at and dedicated:

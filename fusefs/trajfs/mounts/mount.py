@@ -48,6 +48,7 @@ class MountSpec(Struct, frozen=True):
     seeded: dict[bytes, PrivateFile] = {}
     private: PrivateFiles = ()
     owner: Owner | None = None
+    inodes: dict[bytes, int] = {}
 
     @classmethod
     def of(

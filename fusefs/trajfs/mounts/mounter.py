@@ -78,11 +78,13 @@ class Mounter:
         private: PrivateFiles = (),
         at: Path | None = None,
         caller: Owner | None = None,
+        inodes: dict[bytes, int] | None = None,
     ) -> Mount:
         """Mount the whole tree in a private place for a step, or `state.shown` at a user's empty folder `at`.
 
         Only a user's mount keeps its writes through a crash. Whoever asked closes the mount. Under root, an
         ordinary `caller` owns the folders that are made for `at`, and stands in for root in a workspace.
+        `inodes` are the numbers that `stat` must give for these files, which only the fuse driver can do.
         """
         if caller and _NO_ID in caller:
             raise InvalidInput(f"{_NO_ID} is not a user's or a group's id")
@@ -92,6 +94,7 @@ class Mounter:
         else:
             folder = self._folder / "steps" / str(next(self._numbers))
         plan = MountSpec.of(self._store, state, folder, at, seed, private)
+        plan = replace(plan, inodes=inodes or {})
         owner = caller if caller and caller[0] and os.geteuid() == 0 else None
         if owner and state.config.kind == "workspace":
             plan = replace(plan, owner=owner)

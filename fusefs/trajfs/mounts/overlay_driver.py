@@ -117,7 +117,7 @@ class OverlayDriver:
 
     def mount(self, plan: MountSpec) -> OverlayBacking | None:
         """None if this mount needs the fuse driver."""
-        if plan.owner:
+        if plan.owner or plan.inodes:
             return None
         tree, top = plan.state.tree, plan.top_entry(self._store)
         with ExitStack() as held:

@@ -26,7 +26,7 @@ class AddView(Message):
 
     Without a name it is the server's own root. With `under`, show only what overlayfs needs on top of that
     listing, and leave out `omitted`. With `folder`, the view is writable and keeps its writes there.
-    Stored owner 0 shows as `owner`, or else as the server's own user.
+    Stored owner 0 shows as `owner`, or else as the server's own user. `inodes` is as in `Mounter.mount`.
     """
 
     name: str
@@ -40,6 +40,7 @@ class AddView(Message):
     folder: bytes = b""
     journaled: bool = False
     owner: Owner | None = None
+    inodes: dict[bytes, int] = {}
 
 
 class Start(Message):

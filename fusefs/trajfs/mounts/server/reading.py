@@ -77,7 +77,10 @@ class Reading:
         self._attributes, self._absent = EntryAttributes(), EntryAttributes()
         for reply in (self._attributes, self._absent):
             reply.entry_timeout = reply.attr_timeout = _FOREVER
-        self._attributes.st_blksize = CHUNK_BYTES
+        # A lookup can give only the node id as the inode number. With this reply, `stat` has to ask again.
+        self._uncached = EntryAttributes()
+        self._uncached.entry_timeout, self._uncached.attr_timeout = _FOREVER, 0
+        self._attributes.st_blksize = self._uncached.st_blksize = CHUNK_BYTES
         self._absent.st_ino = 0
         store.fetch_missing = self._interrupt
         loop.watch(events.fileno(), lambda: loop.wake(self._fetching.pop(events.recv_bytes())))
@@ -110,7 +113,8 @@ class Reading:
 
     def attributes(self, node: Inode) -> EntryAttributes:
         entry = node.entry
-        reply: Any = self._attributes
+        attributes = self._uncached if node.id in node.view.inodes else self._attributes
+        reply: Any = attributes
         reply.st_ino = node.id
         # The index of overlayfs keeps this, which tells a snapshot whose copy it holds.
         reply.generation = 0 if node.group is None else node.group + 1
@@ -134,7 +138,14 @@ class Reading:
                     chunks = min(chunks, blobs.chunk_count(node.kept)) + len(node.chunks or ())
                 held = min(held, chunks * CHUNK_BYTES)
             reply.st_blocks = -(-held // _BLOCK_BYTES) * (_BLOCK_BYTES // 512)
-        return self._attributes
+        return attributes
+
+    def status(self, node: Inode) -> EntryAttributes:
+        """The attributes for a reply that the kernel takes no node id from."""
+        attributes = self.attributes(node)
+        if inode := node.view.inodes.get(node.id):
+            attributes.st_ino = inode
+        return attributes
 
     @handler
     def lookup(self, folder: Folder, name: bytes, ctx: RequestContext) -> EntryAttributes:
@@ -153,7 +164,7 @@ class Reading:
 
     @handler
     def getattr(self, node: Inode, ctx: RequestContext) -> EntryAttributes:
-        return self.attributes(node)
+        return self.status(node)
 
     @handler
     def readlink(self, node: Inode, ctx: RequestContext) -> bytes:

@@ -128,6 +128,14 @@ class View:
         self.wrapper = Folder(self.new_id(1), self, PRIVATE_FOLDER, None, b"", 1, 3)
         self.wrapper.children[VIEW_ROOT.encode()] = self.root
         self.hold(self.wrapper)
+        # By node id, the inode numbers that differ from it.
+        self.inodes = {node.id: inode for path, inode in spec.inodes.items() if (node := self._find(path))}
+
+    def _find(self, path: bytes) -> Inode | None:
+        node: Inode | None = self.root
+        for name in path.split(b"/"):
+            node = self.child(node, name) if isinstance(node, Folder) else None
+        return node
 
     def new_id(self, inode: int, page: Page | None = None) -> int:
         number = self.table.new_page(page)

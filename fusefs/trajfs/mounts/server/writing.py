@@ -132,7 +132,7 @@ class Filesystem(Reading):
             changes["mtime_ns"] = _in_range(wanted.st_mtime_ns)
             view.saw_time(wanted.st_mtime_ns)
         view.update(node, **changes)
-        return self.attributes(node)
+        return self.status(node)
 
     def _make(
         self,
