@@ -8,6 +8,7 @@ WHITEOUT = b".wh."
 OPAQUE = b".wh..wh..opq"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "i686": "386", "armv7l": "arm"}
 ARCHITECTURE = _ARCHITECTURES.get(platform.machine(), platform.machine())
+_REFERRER_ANNOTATIONS = frozenset({"io.containerd.manifest.subject", "vnd.docker.reference.type"})
 
 
 class Platform(Struct, omit_defaults=True):
@@ -29,6 +30,11 @@ class Descriptor(Struct, rename="camel", omit_defaults=True):
     media_type: str = ""
     platform: Platform | None = None
     annotations: dict[str, str] | None = None
+
+    @property
+    def is_referrer(self) -> bool:
+        """Whether it is about an image, as a signature or an attestation is."""
+        return not _REFERRER_ANNOTATIONS.isdisjoint(self.annotations or ())
 
 
 class Manifest(Struct, rename="camel", omit_defaults=True):

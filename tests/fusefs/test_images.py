@@ -378,3 +378,27 @@ def test_a_client_imports_an_image_by_reference(layout, registry, shared_daemon)
     assert done.stdout == f"{image.state}\n" and f"pinned: {host}/team/app@sha256:" in done.stderr
     with pytest.raises(NotFound, match="team/absent"):
         client.import_image(f"{host}/team/absent:v1")
+
+
+@pytest.mark.parametrize("annotation", ["io.containerd.manifest.subject", "vnd.docker.reference.type"])
+def test_a_referrer_without_a_platform_is_passed_over(store, layout, annotation):
+    signature = layout.image(tar_of(member("signature")))
+    image = layout.image(LOWER, UPPER)
+    signature["annotations"] = {annotation: image["digest"]}
+    assert files_of(store, imported(store, layout.finish(signature, layout.index(image)))) == MERGED
+
+
+@pytest.mark.parametrize("manifests", [None, []])
+def test_an_index_without_images_gives_way_to_the_manifest_of_docker(store, layout, tmp_path, manifests):
+    folder = layout.finish(layout.image(LOWER, UPPER, compression=""))
+    (folder / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": manifests}))
+    with pytest.raises(InvalidInput, match="lists no image"):
+        imported(store, folder)
+    config, *layers = (
+        "blobs/" + each["digest"].replace(":", "/") for each in (layout.config, *layout.layers)
+    )
+    (folder / "manifest.json").write_text(
+        json.dumps([{"Config": config, "RepoTags": None, "Layers": layers}])
+    )
+    subprocess.run(["tar", "-cf", tmp_path / "saved.tar", "-C", folder, "."], check=True)
+    assert files_of(store, imported(store, tmp_path / "saved.tar")) == MERGED

@@ -6,6 +6,7 @@ import socket
 import stat
 import subprocess
 import zipfile
+from contextlib import ExitStack
 
 import pytest
 
@@ -274,3 +275,33 @@ def test_limits_and_missing_paths_get_one_line(store, source):
     assert imported(store, source, rootfs=True)
     with pytest.raises(LimitExceeded, match="nested more than"):
         imported(store, source)
+
+
+@pytest.mark.parametrize("on_tmpfs", [True, False])
+@pytest.mark.parametrize("through_overlay", [False, True])
+def test_a_write_through_a_map_that_is_closed_again_is_seen(
+    store, source, again, tmp_path, on_tmpfs, through_overlay
+):
+    require_root()
+    with ExitStack() as mounted:
+
+        def mount(kind, options, place):
+            subprocess.run(["mount", "-t", kind, "-o", options, kind, place], check=True)
+            mounted.callback(subprocess.run, ["umount", place], check=True)
+
+        beneath = tmp_path / "layers" if through_overlay else source
+        beneath.mkdir(exist_ok=True)
+        if on_tmpfs:
+            mount("tmpfs", "size=1m", beneath)
+        if through_overlay:
+            for name in ("lower", "upper", "work"):
+                (beneath / name).mkdir()
+            mount(
+                "overlay", f"lowerdir={beneath}/lower,upperdir={beneath}/upper,workdir={beneath}/work", source
+            )
+        (source / "a").write_bytes(b"first")
+        again()
+        assert again()[1] == (5 if on_tmpfs else 0)
+        with (source / "a").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[:] = mapped[:].upper()
+        assert files_of(store, again()[0])["a"] == b"FIRST"

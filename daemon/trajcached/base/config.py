@@ -73,6 +73,7 @@ class Config(Struct, frozen=True):
     remote: str = ""
     auto_push: bool = False
     lease_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 15
+    remote_retry_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 60
     events_kept: Positive = 100_000
     limits: DaemonLimits = field(default_factory=DaemonLimits)
     tls: Tls = field(default_factory=Tls)

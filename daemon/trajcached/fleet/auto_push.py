@@ -11,7 +11,7 @@ from trajcache.names import ProvenanceName
 from trajcached.cache.database import Database
 from trajcached.fleet.consulting import Consultation
 from trajcached.fleet.leases import Lease
-from trajcached.fleet.publishing import Consignment, Publisher
+from trajcached.fleet.publishing import Publisher, PushSet
 from trajcached.fleet.remote_packs import RemotePacks
 from trajcached.fleet.upload import Upload
 from trajfs.objects import Entry
@@ -90,15 +90,15 @@ class AutoPush:
                 lease.release()
 
     def _push(self, names: list[ProvenanceName], keys: list[bytes]) -> None:
-        db, load = self._db, Consignment()
-        with load.holds:
+        db, push_set = self._db, PushSet()
+        with push_set.holds:
             for name in names:
                 chains = record.derivations if (record := db.derivations.names.get(name.raw)) else ()
                 if all(self._is_clean(link.key) for chain in chains for link in chain.links):
-                    self._publisher.add_name(load, name)
+                    self._publisher.add_name(push_set, name)
             for key in filter(self._is_clean, keys):
-                self._publisher.add_step(load, key)
-            if paths := self._publisher.private_paths(load, self._listed):
+                self._publisher.add_step(push_set, key)
+            if paths := self._publisher.private_paths(push_set, self._listed):
                 shown = ", ".join(map(show, paths[:_MOST_LOGGED_PATHS]))
                 _log.info(
                     "pushing %d files from /tmp and the home folder of a workspace: %s", len(paths), shown
@@ -108,8 +108,8 @@ class AutoPush:
                     Upload(db.store, self._remote),
                     time.monotonic() + _UPLOAD_SECONDS,
                 )
-            self._publisher.send(load, self._upload)
-        self._consultation().compare(list(load.steps), list(load.names))
+            self._publisher.send(push_set, self._upload)
+        self._consultation().compare(list(push_set.steps), list(push_set.names))
 
     def _is_clean(self, key: bytes) -> bool:
         """Whether neither the step nor any before it had secrets, which may be in its files or output."""

@@ -3,6 +3,7 @@
 import logging
 import re
 from contextlib import ExitStack
+from functools import partial
 from itertools import permutations
 
 from msgspec.structs import replace
@@ -37,11 +38,14 @@ class Consultation:
     """One question to the remote, in one thread. Its methods block, and raise if the remote fails.
 
     `changed` says that the local tables have. `ignored` is the untrusted keys that had something to say,
-    and `faults` what was passed over as damaged.
+    and `faults` what was passed over as damaged. A `quick` one soon gives up asking who has signed what.
     """
 
-    def __init__(self, db: Database, keys: Keys, remote: RemotePacks, downloads: Downloads) -> None:
+    def __init__(
+        self, db: Database, keys: Keys, remote: RemotePacks, downloads: Downloads, quick: bool
+    ) -> None:
         self._db, self._keys, self._remote, self._downloads = db, keys, remote, downloads
+        self._quick = quick
         self.changed = False
         self.ignored: set[str] = set()
         self.faults: list[str] = []
@@ -137,13 +141,15 @@ class Consultation:
 
         def read(place: tuple[str, str]) -> C | None:
             try:
-                data = bucket.get("/".join(place), statements.MOST_ENVELOPE_BYTES)
+                data = bucket.get("/".join(place), statements.MOST_ENVELOPE_BYTES, quick=self._quick)
                 return None if data is None else statements.unseal(data, place[1], place[0], kind)
             except Damaged as error:
                 self._pass_over(error)
                 return None
 
-        listed = zip(subjects, self._remote.each(bucket.names, subjects), strict=True)
+        listed = zip(
+            subjects, self._remote.each(partial(bucket.names, quick=self._quick), subjects), strict=True
+        )
         signed = [(subject, key) for subject, keys in listed for key in keys if KEY.fullmatch(key)]
         self.ignored.update(key for _, key in signed if key not in trusted)
         places = [

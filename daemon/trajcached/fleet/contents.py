@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from trajcache.errors import Damaged, Forbidden, Unavailable
+from trajcache.errors import Damaged, Unavailable
 from trajcached.fleet import packs
-from trajcached.fleet.bucket import Patience
 from trajcached.fleet.packs import PackName
 from trajcached.fleet.remote_packs import RemotePacks
 from trajfs import reach
@@ -22,7 +21,6 @@ _FIRST_FRAMES, _MOST_FRAMES = 2, 32
 _GAP_FRAMES = 4
 _FETCHERS = 3
 _STRIPES = 16
-_WAIT_SECONDS = 10
 _BRISK_SECONDS = 2
 _MOST_REMEMBERED = 200_000
 _SHUNNED_SECONDS = 600
@@ -38,7 +36,6 @@ class Contents:
         # For each pack, the frame after the last that was read, and how many were read then.
         self._strides: dict[PackName, tuple[int, int]] = {}
         self._found_damaged: dict[PackName, float] = {}
-        self._has_failed = False
         # The tree nodes beneath which nothing was lacking, while the store's count of deletions stays the same.
         self._whole: tuple[int, set[bytes]] = (-1, set())
 
@@ -48,7 +45,6 @@ class Contents:
 
     def forgive(self) -> None:
         self._found_damaged = {}
-        self._has_failed = False
 
     def fetch(self, key: bytes) -> None:
         """Bring one object in, with the chunks that follow it. Gives up within a bounded time."""
@@ -88,14 +84,14 @@ class Contents:
         self._whole = deletions, whole
 
     def frames(
-        self, name: PackName, first: int, end: int, patience: Patience, held: memoryview | None = None
+        self, name: PackName, first: int, end: int, held: memoryview | None = None
     ) -> Iterator[Callable[[], list[tuple[bytes, bytes]]]]:
         """For each of these frames, a function that unpacks it. `held` is all the frames, if they are at hand."""
         index = self._locations.index(name)
         start, stop = index.offsets[first], index.offsets[end]
         if held is None:
             at = name.index_size
-            data = self._remote.bucket.read(name.path, name.size, at + start, at + stop, patience)
+            data = self._remote.bucket.read(name.path, name.size, at + start, at + stop)
         else:
             data = held[start:stop]
         for frame in range(first, end):
@@ -105,23 +101,13 @@ class Contents:
 
     def _fetch_from(self, key: bytes, name: PackName, frame: int) -> None:
         self._remote.check_open()
-        bucket, lock = self._remote.bucket, self._locks[hash(name) % _STRIPES]
-        if not lock.acquire(timeout=_WAIT_SECONDS):
-            raise Unavailable(f"the remote {bucket.url} is too slow")
-        try:
+        with self._locks[hash(name) % _STRIPES]:
             if self._store.has_all((key,)):
                 return
-            self._has_failed = self._has_failed and bool(bucket.trouble)
-            if self._has_failed:
-                raise Unavailable(bucket.trouble)
-            try:
-                self._read_ahead(key, name, frame)
-            except (Unavailable, Forbidden) as error:
-                bucket.suspend(str(error))
-                self._has_failed = True
-                raise
-        finally:
-            lock.release()
+            # Otherwise each file that a step reads would wait out the outage in turn.
+            if self._remote.bucket.is_down:
+                raise Unavailable(self._remote.bucket.trouble)
+            self._read_ahead(key, name, frame)
 
     def _read_ahead(self, key: bytes, name: PackName, frame: int) -> None:
         index = self._locations.index(name)
@@ -134,7 +120,7 @@ class Contents:
             self._strides.clear()
         started = time.monotonic()
         with self._store.batch() as batch:
-            for unpack in self.frames(name, frame, end, "read"):
+            for unpack in self.frames(name, frame, end):
                 with suppress(Damaged):
                     # Trees are stored only by an inspection, or when one that passed asks for them.
                     put_sound(
@@ -181,7 +167,7 @@ class Contents:
             name, first, end = run
             with self._store.batch() as batch:
                 try:
-                    for frame, unpack in enumerate(self.frames(name, first, end, "transfer"), first):
+                    for frame, unpack in enumerate(self.frames(name, first, end), first):
                         try:
                             if not put_sound(batch, [pair for pair in unpack() if pair[0] in lacking]):
                                 raise Damaged(f"{name.path} on the remote is damaged in frame {frame}")

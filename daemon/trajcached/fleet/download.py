@@ -107,7 +107,7 @@ class _Source:
         self._size = 0
         for name, held in self._small.items():
             index = self._locations.index(name)
-            for unpack in contents.frames(name, index.metadata_frames, len(index.frames), "read", held):
+            for unpack in contents.frames(name, index.metadata_frames, len(index.frames), held):
                 if not put_sound(batch, unpack()):
                     raise Damaged(f"{name.path} is damaged")
 
@@ -129,7 +129,7 @@ class _Source:
     def _open(self, name: PackName) -> None:
         self._opened.add(name)
         end = self._locations.index(name).metadata_frames
-        for unpack in self._contents.frames(name, 0, end, "transfer", self._small.get(name)):
+        for unpack in self._contents.frames(name, 0, end, self._small.get(name)):
             for key, data in unpack():
                 self._size += len(data)
                 if self._size > _MOST_METADATA_BYTES:

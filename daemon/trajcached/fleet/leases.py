@@ -39,7 +39,7 @@ class Lease:
 
     def look(self, trusted: frozenset[str], may_take: bool) -> Standing:
         """Call again and again while the answer is that another holds it."""
-        listed = self._bucket.names(self._folder)
+        listed = self._bucket.names(self._folder, quick=True)
         numbers = sorted(int(name) for name in listed if name.isascii() and name.isdigit() and len(name) < 12)
         text = self._read(numbers[-1]) if numbers else None
         seen, since = self._watched
@@ -75,7 +75,7 @@ class Lease:
     def renew(self) -> None:
         with self._lock, suppress(Unavailable, Forbidden):
             if self._held:
-                self._bucket.put(f"{self._folder}/{self._held[-1]}", self._text(), "lookup")
+                self._bucket.put(f"{self._folder}/{self._held[-1]}", self._text(), quick=True)
 
     def release(self) -> None:
         """If the remote fails, the lease runs out."""
@@ -86,7 +86,7 @@ class Lease:
 
     def _read(self, number: int) -> str | None:
         try:
-            data = self._bucket.get(f"{self._folder}/{number}", _MOST_LEASE_BYTES)
+            data = self._bucket.get(f"{self._folder}/{number}", _MOST_LEASE_BYTES, quick=True)
         except Damaged:
             return ""
         return None if data is None else data.decode(errors="replace")

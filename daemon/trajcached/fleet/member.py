@@ -41,7 +41,7 @@ class Member(Remote):
 
     def __init__(self, db: Database, config: Config, keys: Keys, locations: Locations) -> None:
         self._db, self._config, self._keys = db, config, keys
-        self.bucket = Bucket(config.remote)
+        self.bucket = Bucket(config.remote, config.remote_retry_seconds)
         self.remote = RemotePacks(self.bucket, locations)
         self.contents = Contents(db.store, self.remote)
         self.publisher = Publisher(db, keys, self.remote)
@@ -54,8 +54,8 @@ class Member(Remote):
         self._lock = threading.Lock()
         self._leases: set[Lease] = set()
 
-    def consultation(self) -> Consultation:
-        return Consultation(self._db, self._keys, self.remote, self.downloads)
+    def consultation(self, quick: bool = False) -> Consultation:
+        return Consultation(self._db, self._keys, self.remote, self.downloads, quick)
 
     def find_step(self, key: bytes) -> bool:
         return self._find(key, lambda asking: asking.step(key))
@@ -64,7 +64,8 @@ class Member(Remote):
         return self._find(name, lambda asking: asking.name(name))
 
     def find_target(self, target: str) -> bool:
-        return self._find(target, lambda asking: asking.target(target))
+        """Patient, since a target that is not found is an error, where a result that is not found is only a miss."""
+        return self._find(target, lambda asking: asking.target(target), quick=False)
 
     def learned(self, key: bytes) -> None:
         if self._auto_push:
@@ -97,20 +98,21 @@ class Member(Remote):
             with trio.CancelScope(shield=True):
                 await in_thread(lambda _: self._close(pusher))
 
-    def _find(self, subject: object, ask: Callable[[Consultation], None]) -> bool:
-        if self.bucket.trouble or self.remote.closed.is_set():
+    def _find(self, subject: object, ask: Callable[[Consultation], None], quick: bool = True) -> bool:
+        if (self.bucket.trouble if quick else self.bucket.is_down) or self.remote.closed.is_set():
             return False
+        question = subject, quick
         with self._lock:
-            future = self._finding.get(subject) or self._finders.submit(self._consult, subject, ask)
-            self._finding[subject] = future
+            future = self._finding.get(question) or self._finders.submit(self._consult, subject, ask, quick)
+            self._finding[question] = future
         try:
-            return future.result(_FIND_SECONDS)
+            return future.result(_FIND_SECONDS + (0 if quick else self._config.remote_retry_seconds))
         except TimeoutError:
             self.bucket.suspend(f"the remote {self.bucket.url} is too slow")
             return False
 
-    def _consult(self, subject: object, ask: Callable[[Consultation], None]) -> bool:
-        asking = self.consultation()
+    def _consult(self, subject: object, ask: Callable[[Consultation], None], quick: bool) -> bool:
+        asking = self.consultation(quick)
         try:
             ask(asking)
         except (Unavailable, Forbidden) as error:
@@ -123,7 +125,7 @@ class Member(Remote):
             _log.exception("a lookup on the remote failed")
         finally:
             with self._lock:
-                del self._finding[subject]
+                del self._finding[subject, quick]
         return asking.changed
 
     async def _wait_for_turn(self, lease: Lease) -> None:

@@ -25,7 +25,7 @@ _SECRETS = "a step with secrets is not shared, nor are those after it"
 
 
 @dataclass
-class Consignment:
+class PushSet:
     """Fixed before anything is sent, so that the listing is true. `holds` keeps it all from eviction."""
 
     holds: ExitStack = field(default_factory=ExitStack)
@@ -38,31 +38,31 @@ class Consignment:
 
 
 class Publisher:
-    """Its methods block. The caller closes a consignment's holds."""
+    """Its methods block. The caller closes a push set's holds."""
 
     def __init__(self, db: Database, keys: Keys, remote: RemotePacks) -> None:
         self._db, self._keys, self._remote = db, keys, remote
 
-    def add_target(self, load: Consignment, targets: Targets, text: str) -> None:
+    def add_target(self, push_set: PushSet, targets: Targets, text: str) -> None:
         db = self._db
         point = targets.resolve(text).point
         if point.parent is not None:
-            self._add_state(load, point.parent.record.base)
+            self._add_state(push_set, point.parent.record.base)
             for step in db.branches.history(point.parent.record, last=point.index):
                 if step.action.secrets:
-                    load.notes.append(_SECRETS)
+                    push_set.notes.append(_SECRETS)
                     break
                 if key := db.index.key_of(step):
-                    self.add_step(load, key)
+                    self.add_step(push_set, key)
         elif text.startswith("p-") and text.encode() not in db.graph.tags:
-            self.add_name(load, targets.provenance_name(text))
-        self._add_tag(load, text)
-        self._set_state(load, point.state)
+            self.add_name(push_set, targets.provenance_name(text))
+        self._add_tag(push_set, text)
+        self._set_state(push_set, point.state)
 
-    def add_recipe(self, load: Consignment, recipes: Recipes, plan: ResolvedRecipe, base: str) -> None:
+    def add_recipe(self, push_set: PushSet, recipes: Recipes, plan: ResolvedRecipe, base: str) -> None:
         db, state = self._db, plan.base
-        self._add_state(load, plan.base)
-        self._add_tag(load, base)
+        self._add_state(push_set, plan.base)
+        self._add_tag(push_set, base)
         answer = recipes.by_name(plan)
         hit = answer.derivation
         keys = recipes.step_keys(plan)
@@ -72,29 +72,29 @@ class Publisher:
                     raise NotFound("no run of the recipe's first step is recorded; realize it first")
                 break
             state = variant.state
-        self._add_chain(load, keys)
-        self.add_name(load, plan.whole.name)
-        self._set_state(load, hit.state if hit else state)
+        self._add_chain(push_set, keys)
+        self.add_name(push_set, plan.whole.name)
+        self._set_state(push_set, hit.state if hit else state)
         if not hit:
-            load.notes.append(f"the recipe is not a hit by name: {answer.reason}")
+            push_set.notes.append(f"the recipe is not a hit by name: {answer.reason}")
 
-    def add_name(self, load: Consignment, name: ProvenanceName) -> None:
+    def add_name(self, push_set: PushSet, name: ProvenanceName) -> None:
         record = self._db.derivations.names.get(name.raw) or NameRecord()
-        chains = tuple(each for each in record.derivations if self._add_derivation(load, each))
+        chains = tuple(each for each in record.derivations if self._add_derivation(push_set, each))
         if chains:
-            load.names[name] = NameStatement(NameRecord(chains, record.conflict))
+            push_set.names[name] = NameStatement(NameRecord(chains, record.conflict))
 
-    def add_step(self, load: Consignment, key: bytes) -> None:
+    def add_step(self, push_set: PushSet, key: bytes) -> None:
         """This store's own runs only: it does not pass on what others have told it."""
         db = self._db
         with db.ledger.lock:
             evidence = db.index.evidence.get(key)
-            if evidence is None or key in load.steps or self.has_secrets(key):
+            if evidence is None or key in push_set.steps or self.has_secrets(key):
                 return
             variants = tuple(variant for variant in evidence.variants if not variant.origin)
             receipts = tuple(db.index.execution(variant.execution_id) for variant in variants)
             for receipt in receipts:
-                load.holds.enter_context(db.graph.reading.holding(receipt))
+                push_set.holds.enter_context(db.graph.reading.holding(receipt))
             action = db.index.actions[evidence.action_digest]
         if variants or evidence.divergence:
             candidates = tuple(
@@ -104,9 +104,9 @@ class Publisher:
                 if candidate.state == variant.state
             )
             own = replace(evidence, variants=variants, unreusable="", disputes=())
-            load.steps[key] = StepStatement(action, own, receipts, candidates, ())
+            push_set.steps[key] = StepStatement(action, own, receipts, candidates, ())
             for variant in variants:
-                self._add_state(load, variant.state)
+                self._add_state(push_set, variant.state)
 
     def has_secrets(self, key: bytes) -> bool:
         """True also if there is no telling."""
@@ -115,14 +115,14 @@ class Publisher:
         return not action or bool(action.secrets)
 
     def private_paths(
-        self, load: Consignment, listed: dict[bytes, Entry | None] | None = None
+        self, push_set: PushSet, listed: dict[bytes, Entry | None] | None = None
     ) -> list[bytes]:
-        """The files in the /tmp and home folder of the consignment's workspaces.
+        """The files in the /tmp and home folder of the push set's workspaces.
 
         `listed` holds those folders as they were last listed. It is kept up to date, and only changes are given.
         """
         store, paths, listed = self._db.store, set[bytes](), {} if listed is None else listed
-        for state in filter(lambda state: state.shown, map(self._db.graph.state, load.states)):
+        for state in filter(lambda state: state.shown, map(self._db.graph.state, push_set.states)):
             for folder in WORKSPACE_FOLDERS.keys() - {WORKSPACE}:
                 now = trees.lookup(store, state.tree.root, folder)
                 try:
@@ -134,19 +134,19 @@ class Publisher:
                 listed[folder] = now
         return sorted(paths)
 
-    def send(self, load: Consignment, upload: Upload) -> None:
+    def send(self, push_set: PushSet, upload: Upload) -> None:
         """Each thing is written after all that it needs."""
-        for state_id in load.states:
+        for state_id in push_set.states:
             upload.state(self._db.graph.state(state_id))
         steps = []
-        for key, step in load.steps.items():
+        for key, step in push_set.steps.items():
             roots = [ref for blob in statements.long_outputs(step.receipts) for ref in reach.of_blob(blob)]
             steps.append(
                 (statements.step_subject(key), replace(step, packs=tuple(sorted(upload.objects(roots)))))
             )
         self._sign(steps)
-        self._sign([(statements.name_subject(name), statement) for name, statement in load.names.items()])
-        self._sign([(statements.tag_subject(statement.tag), statement) for statement in load.tags])
+        self._sign([(statements.name_subject(name), statement) for name, statement in push_set.names.items()])
+        self._sign([(statements.tag_subject(statement.tag), statement) for statement in push_set.tags])
 
     def _sign(self, said: list[tuple[str, statements.C]]) -> None:
         def put(pair: tuple[str, statements.C]) -> None:
@@ -155,33 +155,33 @@ class Publisher:
 
         self._remote.each(put, said)
 
-    def _add_derivation(self, load: Consignment, derivation: Derivation) -> bool:
+    def _add_derivation(self, push_set: PushSet, derivation: Derivation) -> bool:
         trusted = self._db.index.trusted.issuperset(derivation.vouchers)
-        whole = trusted and self._add_chain(load, [link.key for link in derivation.links])
-        return whole and self._add_state(load, derivation.state)
+        whole = trusted and self._add_chain(push_set, [link.key for link in derivation.links])
+        return whole and self._add_state(push_set, derivation.state)
 
-    def _add_chain(self, load: Consignment, keys: list[bytes]) -> bool:
+    def _add_chain(self, push_set: PushSet, keys: list[bytes]) -> bool:
         for key in keys:
             if self.has_secrets(key):
-                if key in self._db.index.evidence and _SECRETS not in load.notes:
-                    load.notes.append(_SECRETS)
+                if key in self._db.index.evidence and _SECRETS not in push_set.notes:
+                    push_set.notes.append(_SECRETS)
                 return False
-            self.add_step(load, key)
+            self.add_step(push_set, key)
         return True
 
-    def _add_tag(self, load: Consignment, tag: str) -> None:
+    def _add_tag(self, push_set: PushSet, tag: str) -> None:
         state = self._db.graph.tags.get(tag.encode()) if tag else None
         heard = state and self._keys.heard_tags.get(tag.encode())
-        if state and not (heard and heard.state == state) and self._add_state(load, state):
-            load.tags.append(TagStatement(tag, state))
+        if state and not (heard and heard.state == state) and self._add_state(push_set, state):
+            push_set.tags.append(TagStatement(tag, state))
 
-    def _add_state(self, load: Consignment, state_id: StateId) -> bool:
-        load.holds.enter_context(self._db.graph.holding(state_id))
+    def _add_state(self, push_set: PushSet, state_id: StateId) -> bool:
+        push_set.holds.enter_context(self._db.graph.holding(state_id))
         if self._db.graph.is_present(state_id):
-            load.states[state_id] = None
-        return state_id in load.states
+            push_set.states[state_id] = None
+        return state_id in push_set.states
 
-    def _set_state(self, load: Consignment, state_id: StateId) -> None:
-        if not self._add_state(load, state_id):
+    def _set_state(self, push_set: PushSet, state_id: StateId) -> None:
+        if not self._add_state(push_set, state_id):
             raise Damaged(f"state {state_id[:12]} has been evicted; make it again, and then push it")
-        load.state = state_id
+        push_set.state = state_id

@@ -1,6 +1,5 @@
 """The remote's packs and manifests, as far as reading and sending both need them."""
 
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,7 +12,7 @@ from trajcache.errors import Damaged, InvalidInput, Unavailable
 from trajcache.hashing import encode
 from trajcache.names import StateId
 from trajcached.fleet import packs
-from trajcached.fleet.bucket import Bucket
+from trajcached.fleet.bucket import STOPPING, Bucket
 from trajcached.fleet.locations import Locations
 from trajcached.fleet.packs import PackName
 from trajfs.state import State
@@ -26,7 +25,6 @@ _READ_WHOLE_BYTES = 128 << 10
 _MOST_INDEX_BYTES = 1 << 30
 _MOST_HELD_BYTES = 64 << 20
 _REQUESTS_AT_ONCE = 16
-STOPPING = "the daemon is stopping"
 
 
 class Manifest(Struct, frozen=True, array_like=True):
@@ -43,7 +41,7 @@ def manifest_path(state_id: StateId) -> str:
 class RemotePacks:
     def __init__(self, bucket: Bucket, locations: Locations) -> None:
         self.bucket, self.locations = bucket, locations
-        self.closed = threading.Event()
+        self.closed = bucket.closed
         self._requests = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "remote")
 
     def check_open(self) -> None:
@@ -83,7 +81,7 @@ class RemotePacks:
             try:
                 packs.check_name(name)
                 end = name.size if name in whole else name.index_size
-                data = self.bucket.read(name.path, name.size, 0, end, "read")
+                data = self.bucket.read(name.path, name.size, 0, end)
                 packs.read_index(name, data[: name.index_size].tobytes())
             except Damaged:
                 if lenient:

@@ -12,7 +12,7 @@ from trajcached.cache.database import Database
 from trajcached.execution.engine import Engine
 from trajcached.fleet.consulting import Consultation
 from trajcached.fleet.member import Member
-from trajcached.fleet.publishing import Consignment
+from trajcached.fleet.publishing import PushSet
 from trajcached.fleet.upload import Upload
 from trajcached.operations.recipes import Recipes, ResolvedRecipe
 from trajcached.operations.targets import Targets
@@ -60,7 +60,7 @@ class Transfers:
         dry_run: bool,
         repair: bool,
     ) -> Transfer | None:
-        db, member, load = self._db, self._member, Consignment()
+        db, member, push_set = self._db, self._member, PushSet()
 
         def push(stop: Stop) -> Transfer | None:
             def progress(sent_bytes: int) -> None:
@@ -68,25 +68,27 @@ class Transfers:
                 on_progress(sent_bytes)
 
             if recipe:
-                member.publisher.add_recipe(load, self._recipes, recipe(), target)
+                member.publisher.add_recipe(push_set, self._recipes, recipe(), target)
             else:
-                member.publisher.add_target(load, self._targets, target)
-            assert load.state is not None
-            on_listing(Listing(load.state, member.publisher.private_paths(load), load.notes))
+                member.publisher.add_target(push_set, self._targets, target)
+            assert push_set.state is not None
+            on_listing(Listing(push_set.state, member.publisher.private_paths(push_set), push_set.notes))
             if dry_run:
                 return None
             before = replace(member.bucket.traffic)
-            member.publisher.send(load, Upload(db.store, member.remote, progress, repair))
-            member.consultation().compare(list(load.steps), list(load.names))
+            member.publisher.send(push_set, Upload(db.store, member.remote, progress, repair))
+            member.consultation().compare(list(push_set.steps), list(push_set.names))
             with db.ledger.change() as change:
-                db.events.emit(change, "pushed", state=load.state)
+                db.events.emit(change, "pushed", state=push_set.state)
             now = member.bucket.traffic
-            return Transfer(load.state, now.requests - before.requests, now.sent_bytes - before.sent_bytes)
+            return Transfer(
+                push_set.state, now.requests - before.requests, now.sent_bytes - before.sent_bytes
+            )
 
-        with load.holds:
+        with push_set.holds:
             if not recipe:
                 state = await in_thread(lambda _: self._targets.resolve(target).state)
-                load.holds.enter_context(db.graph.holding(state))
+                push_set.holds.enter_context(db.graph.holding(state))
                 await self._engine.make_present(state)
             return await in_thread(push)
 

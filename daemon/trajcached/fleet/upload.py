@@ -27,7 +27,7 @@ _MOST_SURVEYED = 128
 _MOST_SMALL_PACKS = 32
 
 
-class Shipment(Struct):
+class Unsent(Struct):
     """The objects that no sound pack holds, and the packs that hold what they point to."""
 
     metadata: list[bytes]
@@ -80,14 +80,14 @@ class Upload:
         """Send all that lies under `roots`, and say which packs hold it."""
         self._gathering = False
         while True:
-            shipment = self._plan(roots)
-            if not self._surveyed and shipment.chunk_bytes >= _SURVEY_FROM_BYTES and self._survey():
+            unsent = self._plan(roots)
+            if not self._surveyed and unsent.chunk_bytes >= _SURVEY_FROM_BYTES and self._survey():
                 continue
-            needed = self._closure(shipment.needs)
+            needed = self._closure(unsent.needs)
             if not self._gathering and sum(not name.is_large for name in needed) > _MOST_SMALL_PACKS:
                 self._gathering = True
             elif self._are_sound(needed):
-                return needed | self._send(shipment)
+                return needed | self._send(unsent)
 
     def _is_there(self, state_id: StateId) -> bool:
         with suppress(Damaged):
@@ -95,8 +95,8 @@ class Upload:
                 return self._are_sound(self._closure(found[1]))
         return False
 
-    def _plan(self, roots: list[Ref]) -> Shipment:
-        shipment, seen = Shipment([], [], set()), set()
+    def _plan(self, roots: list[Ref]) -> Unsent:
+        unsent, seen = Unsent([], [], set()), set()
 
         def is_new(key: bytes) -> bool:
             if key in seen:
@@ -104,18 +104,18 @@ class Upload:
             seen.add(key)
             places = self._locations.places(key) if self._locations.has(key) else ()
             holders = [name for name, _ in places if self._may_rely_on(name)]
-            if holders and shipment.needs.isdisjoint(holders):
-                shipment.needs.add(holders[0])
+            if holders and unsent.needs.isdisjoint(holders):
+                unsent.needs.add(holders[0])
             return not holders
 
         for ref, _ in reach.walk(self._read, roots, is_new):
             if ref.is_chunk:
-                shipment.chunks.append(ref)
+                unsent.chunks.append(ref)
             else:
-                shipment.metadata.append(ref.key)
+                unsent.metadata.append(ref.key)
         # The walk goes backwards through directories and files, and readers go forwards.
-        shipment.chunks.reverse()
-        return shipment
+        unsent.chunks.reverse()
+        return unsent
 
     def _may_rely_on(self, name: PackName) -> bool:
         is_usable = name in self._sound or not (self._again or name in self._unsound)
@@ -124,7 +124,7 @@ class Upload:
     def _survey(self) -> bool:
         """Learn what other machines, or a push that failed, have sent. Says whether there was anything."""
         self._surveyed = True
-        listed = filter(PackName.spelling.fullmatch, self._remote.bucket.names(packs.LARGE_PACKS, "read"))
+        listed = filter(PackName.spelling.fullmatch, self._remote.bucket.names(packs.LARGE_PACKS))
         new = [
             name for name in map(PackName, islice(listed, _MOST_SURVEYED)) if not self._locations.knows(name)
         ]
@@ -157,19 +157,19 @@ class Upload:
         self._sound |= closure - self._unsound
         return closure.isdisjoint(self._unsound)
 
-    def _send(self, shipment: Shipment) -> set[PackName]:
-        is_small = shipment.chunk_bytes < packs.LARGE_PACK_BYTES
-        small = [ref.key for ref in shipment.chunks] if is_small else []
+    def _send(self, unsent: Unsent) -> set[PackName]:
+        is_small = unsent.chunk_bytes < packs.LARGE_PACK_BYTES
+        small = [ref.key for ref in unsent.chunks] if is_small else []
         heads: dict[PackName, bytes] = {}
         packers = ThreadPoolExecutor(_PACKERS, "packer")
         try:
-            runs = () if is_small else _runs(shipment.chunks)
+            runs = () if is_small else _runs(unsent.chunks)
             sending = [packers.submit(self._send_chunks, run, heads) for run in runs]
-            metadata = list(self._frames(shipment.metadata))
+            metadata = list(self._frames(unsent.metadata))
             for future in as_completed(sending):
                 self._count(future.result())
             if metadata or small:
-                needs = map(str, shipment.needs.union(heads) if metadata else ())
+                needs = map(str, unsent.needs.union(heads) if metadata else ())
                 self._count(self._put(needs, metadata, list(self._frames(small)), heads))
         finally:
             packers.shutdown(cancel_futures=True)
@@ -204,7 +204,7 @@ class Upload:
     ) -> int:
         """Sends one pack, adds its index to `heads`, and gives its size."""
         name, data = packs.make_pack(needs, metadata, chunks)
-        self._remote.bucket.put(name.path, data, "transfer" if name.is_large else "read")
+        self._remote.bucket.put(name.path, data)
         heads[name] = data[: name.index_size]
         return name.size
 

@@ -1,22 +1,17 @@
 """What kind of filesystem a folder is on, as far as an import cares."""
 
+import fcntl
 import re
+import struct
 from pathlib import Path
 from typing import NamedTuple
 
 # Where the kernel itself sets a file's ctime from this machine's clock. FUSE may serve any time, and ours does.
-_HONEST_TIMES = {
-    b"ext2",
-    b"ext3",
-    b"ext4",
-    b"xfs",
-    b"btrfs",
-    b"zfs",
-    b"f2fs",
-    b"bcachefs",
-    b"tmpfs",
-    b"overlay",
-}
+# On tmpfs, a write through a memory map to a page that was read first moves no time.
+_HONEST_TIMES = {b"ext2", b"ext3", b"ext4", b"xfs", b"btrfs", b"zfs", b"f2fs", b"bcachefs", b"overlay"}
+_FS_IOC_FIEMAP = 0xC020660B
+# Asks how many extents hold the first byte.
+_FIEMAP = struct.pack("QQIIII", 0, 1, 0, 0, 0, 0)
 _KERNEL_VIEWS = {b"proc", b"sysfs", b"devtmpfs", b"devpts", b"cgroup", b"cgroup2", b"debugfs", b"tracefs"}
 
 
@@ -26,6 +21,16 @@ class Filesystem(NamedTuple):
     holds_files: bool = True
     has_honest_times: bool = False
     identity: bytes = b""
+    is_overlay: bool = False
+
+    def times_show_writes(self, fd: int) -> bool:
+        """An overlay's file may lie on tmpfs, which unlike a disk's filesystem has no extents to tell of."""
+        if self.is_overlay:
+            try:
+                fcntl.ioctl(fd, _FS_IOC_FIEMAP, _FIEMAP)
+            except OSError:
+                return False
+        return self.has_honest_times
 
 
 def mount_of(fd: int, root: Path = Path("/")) -> tuple[bytes, bytes, bytes]:
@@ -41,4 +46,5 @@ def mount_of(fd: int, root: Path = Path("/")) -> tuple[bytes, bytes, bytes]:
 def filesystem_of(fd: int) -> Filesystem:
     kind, source, options = mount_of(fd)
     honest = kind in _HONEST_TIMES and not source.startswith(b"traj")
-    return Filesystem(kind not in _KERNEL_VIEWS, honest, options if kind == b"overlay" else b"")
+    is_overlay = kind == b"overlay"
+    return Filesystem(kind not in _KERNEL_VIEWS, honest, kind + options if is_overlay else b"", is_overlay)

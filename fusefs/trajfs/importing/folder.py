@@ -81,9 +81,7 @@ class _Walk:
         self.hard_links: list[tuple[bytes, bytes]] = []
 
     def listing(self, fd: int, status: os.stat_result, path: bytes) -> Listing:
-        if status.st_dev not in self._filesystems:
-            self._filesystems[status.st_dev] = filesystem_of(fd)
-        filesystem = self._filesystems[status.st_dev]
+        filesystem = self._filesystem(fd, status)
         listing = Listing()
         names, folders = _names_in(fd) if filesystem.holds_files else ([], set())
         if names and path and path.count(b"/") + 1 >= MAX_DEPTH:
@@ -99,6 +97,11 @@ class _Walk:
                 self._cache.save(key, after)
             listing = trees.update(self._job.batch, listing, entries)
         return listing
+
+    def _filesystem(self, fd: int, status: os.stat_result) -> Filesystem:
+        if status.st_dev not in self._filesystems:
+            self._filesystems[status.st_dev] = filesystem_of(fd)
+        return self._filesystems[status.st_dev]
 
     def _files(
         self, parent: int, names: list[bytes], folder: bytes, before: Files, after: Files
@@ -204,7 +207,7 @@ class _Walk:
             return None
         if signature(os.fstat(fd)) != known.signature:
             return None
-        if age >= 0 and not busy:
+        if age >= 0 and not busy and self._filesystem(fd, status).times_show_writes(fd):
             remembered[name] = known
         return known
 

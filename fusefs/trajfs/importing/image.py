@@ -101,14 +101,20 @@ def _from_layout(job: Job, files: ImageFiles) -> tuple[_Part, list[_Part]]:
         manifest = _document(job, files, part, Manifest)
         if manifest.config:
             return _blob(manifest.config), [_blob(layer) for layer in manifest.layers or ()]
-        part = _blob(_choose(manifest.manifests or []))
+        offered = [each for each in manifest.manifests or () if not each.is_referrer]
+        # Docker 25 leaves an image out of the index if it was saved by its digest or id.
+        if not offered and "manifest.json" in files.names:
+            return _from_docker(job, files)
+        part = _blob(_choose(offered))
     raise InvalidInput(f"the image's indexes are nested more than {_MAX_INDEX_DEPTH} deep")
 
 
 def _choose(offered: list[Descriptor]) -> Descriptor:
     fitting = [image for image in offered if image.platform is None or image.platform.runs_here]
+    if not offered:
+        raise InvalidInput("its index lists no image")
     if not fitting:
-        platforms = ", ".join(sorted({str(image.platform) for image in offered})) or "nothing"
+        platforms = ", ".join(sorted({str(image.platform) for image in offered}))
         raise InvalidInput(f"the image is for {platforms[:200]!r}, and this machine is linux/{ARCHITECTURE}")
     # The lowest variant runs on every processor of the architecture.
     lowest = min(_variant(image) for image in fitting)

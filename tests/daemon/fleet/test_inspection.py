@@ -36,7 +36,7 @@ class End:
         self.ledger = Ledger(self.store)
         self.graph, self.remote = (
             Graph(self.ledger),
-            RemotePacks(Bucket(f"file://{remote}"), Locations(self.store)),
+            RemotePacks(Bucket(f"file://{remote}", 60), Locations(self.store)),
         )
         self.contents = Contents(self.store, self.remote)
         self.downloads = Downloads(self.store, self.graph, self.remote, self.contents)

@@ -21,7 +21,7 @@ def lease(request, tmp_path, monkeypatch):
         url = f"s3://{BUCKET}/leases"
         for variable, value in s3_env(request.getfixturevalue("s3").port).items():
             monkeypatch.setenv(variable, value)
-    bucket, name = Bucket(url), ProvenanceName.from_raw(os.urandom(32))
+    bucket, name = Bucket(url, 60), ProvenanceName.from_raw(os.urandom(32))
     return lambda seconds=3600, key="friend": Lease(bucket, name, key, seconds)
 
 
@@ -61,5 +61,5 @@ def test_nobody_waits_for_a_store_whose_result_would_not_count(lease):
 )
 def test_a_remote_that_is_no_url_is_refused_without_being_shown(url):
     with pytest.raises(InvalidInput, match="the remote must be") as refusal:
-        Bucket(url)
+        Bucket(url, 60)
     assert "pass" not in str(refusal.value)

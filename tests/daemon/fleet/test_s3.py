@@ -11,14 +11,16 @@ from tests.daemon.fleet.servers import BUCKET, Relay, s3_env
 from tests.support import eventually
 from trajcache.errors import Damaged, Unavailable
 
+SOON_GIVES_UP = "remote_retry_seconds = 4"
+
 
 @pytest.fixture(scope="module")
 def _pair(s3):
     url = f"s3://{BUCKET}/pair"
     with (
         Relay(s3.port) as relay,
-        Machine(url, s3_env(relay.port)) as a,
-        Machine(url, s3_env(relay.port)) as b,
+        Machine(url, s3_env(relay.port), config=SOON_GIVES_UP) as a,
+        Machine(url, s3_env(relay.port), config=SOON_GIVES_UP) as b,
     ):
         introduce(a, b)
         yield a, b, relay
