@@ -64,3 +64,29 @@ def make_tiny_rootfs(folder: Path, programs: tuple[str, ...] = ("sh", "cat", "id
             os.makedirs(copy.parent, exist_ok=True)
             shutil.copy(source, copy)
     return folder
+
+
+@contextmanager
+def private_builders(image: str, rootfs: Path) -> Iterator[dict[str, str]]:
+    """Variables that give the builders a storage with this one image, no registry, and no Docker engine."""
+    require_root()
+    require_programs("buildah", "podman")
+    # Podman refuses a run root as long as pytest's folders are.
+    with tempfile.TemporaryDirectory(prefix="builders-") as folder:
+        files = {
+            "CONTAINERS_STORAGE_CONF": f'[storage]\ndriver="vfs"\ngraphroot="{folder}/s"\nrunroot="{folder}/r"\n',
+            "CONTAINERS_CONF": f'[engine]\ncgroup_manager="cgroupfs"\nevents_logger="none"\ntmp_dir="{folder}/t"\n',
+            "CONTAINERS_REGISTRIES_CONF": "".join(
+                f'[[registry]]\nprefix="*.{domain}"\nblocked=true\n' for domain in ("io", "org", "com")
+            ),
+            "config.json": "{}",
+            "Dockerfile": "FROM scratch\nCOPY . /\n",
+        }
+        for name, text in files.items():
+            Path(folder, name).write_text(text)
+        env = {name: f"{folder}/{name}" for name in files if name.isupper()}
+        env |= {"BUILDAH_ISOLATION": "chroot", "DOCKER_HOST": f"unix://{folder}/docker.sock"}
+        env["DOCKER_CONFIG"] = folder
+        build = ["buildah", "build", "-t", f"localhost/{image}", "-f", f"{folder}/Dockerfile", str(rootfs)]
+        subprocess.run(build, env=os.environ | env, check=True, capture_output=True)
+        yield env

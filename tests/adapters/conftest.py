@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from tests.adapters import outside
-from tests.podman_support import make_tiny_rootfs
-from tests.support import CHECKOUT, require_programs, require_root
+from tests.podman_support import make_tiny_rootfs, private_builders
+from tests.support import CHECKOUT
 
 INSIDE = Path(__file__).parent / "inside"
 
@@ -131,29 +131,8 @@ def tiny_rootfs(tmp_path):
 
 
 @pytest.fixture
-def builders(user, tiny_rootfs, tmp_path_factory):
-    """Gives buildah and podman a storage of their own and no registry. `debian:bookworm-slim` is a tiny image."""
-    require_root()
-    require_programs("buildah", "podman")
-    # Podman refuses a run root as long as pytest's folders are.
-    run_root = user.daemon.folder / f"run-{os.urandom(3).hex()}"
-    storage = f'[storage]\ndriver = "vfs"\ngraphroot = "{user.folder}/storage"\nrunroot = "{run_root}"\n'
-    engine = f'[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\ntmp_dir = "{run_root}"\n'
-    user.env |= {
-        "CONTAINERS_STORAGE_CONF": str(user.write("storage.conf", storage)),
-        "CONTAINERS_CONF": str(user.write("containers.conf", engine)),
-        "CONTAINERS_REGISTRIES_CONF": str(
-            user.write("registries.conf", '[[registry]]\nprefix = "*.io"\nblocked = true\n')
-        ),
-        "BUILDAH_ISOLATION": "chroot",
-    }
-    user.write("base.Dockerfile", "FROM scratch\nCOPY . /\n")
-    user.run(
-        "buildah",
-        "build",
-        "-t",
-        "localhost/debian:bookworm-slim",
-        "-f",
-        user.folder / "base.Dockerfile",
-        tiny_rootfs,
-    )
+def builders(user, tiny_rootfs):
+    """`debian:bookworm-slim` is a tiny image."""
+    with private_builders("debian:bookworm-slim", tiny_rootfs) as env:
+        user.env |= env
+        yield

@@ -112,6 +112,20 @@ def test_each_phase_has_its_policy(user, prebuilt):
     assert (status_of(default, "RANDOM"), status_of(default, "cat /installed")) == ("hit", "executed")
 
 
+def test_files_move_as_under_docker_cp(user, prebuilt):
+    given = user.write("given/file", "text\n")
+    moves = [
+        ["upload_dir", str(given.parent), "/tmp"],
+        ["upload_file", str(given), "/root"],
+        ["upload_file", str(given), "/new/"],
+        "cat /tmp/file /root/file /new/file > /tmp/all",
+        ["download_file", "/tmp/all", str(given.parent)],
+    ]
+    (trial,) = harbor(user, "moved", *scripted(user, run=moves))
+    assert given.with_name("all").read_text() == "text\n" * 3
+    assert user.client.stat(trial["agent_end"], "/tmp").mode == 0o41777
+
+
 def test_a_killed_trial_resumes_and_any_step_continues_several_ways(user, prebuilt):
     with user.doomed(*command("crashed", *scripted(user, run=["echo 1 >> log", FIX, "HANG"]))) as harness:
         eventually(lambda: (user.folder / "hanging").exists() or harness.poll() is not None, "it hangs")

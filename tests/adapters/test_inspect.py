@@ -1,4 +1,5 @@
 import json
+import os
 
 from tests.adapters.conftest import INSIDE
 from tests.support import eventually
@@ -98,11 +99,48 @@ def test_a_compose_file_is_built_and_injected_tools_work(user, debian, builders)
     assert answers(samples) == [["edited", "set up"]]
 
 
+def test_a_compose_file_such_as_those_of_inspect_evals_is_followed(user, debian):
+    user.client.tag("image/evals/task:1", debian)
+    user.write("agent.env", "FILED=file\nBOTH=file\n")
+    own, other = ("amd64", "arm64") if os.uname().machine == "x86_64" else ("arm64", "amd64")
+    service = {
+        "image": "evals/task:1",
+        "platform": f"linux/{own}",
+        "x-default": True,
+        "entrypoint": [],
+        "runtime": "runc",
+        "command": ["sleep", "infinity"],
+        "env_file": ["agent.env"],
+        "environment": {"BOTH": "listed"},
+        "deploy": {"resources": {"limits": {"memory": "1.5gb", "cpus": 0.5}}},
+        "pids_limit": 200,
+    }
+    compose = user.write("compose.yaml", {"services": {"target": service}})
+    _, (sample,) = evaluate(user, "own", f"trajcache:{compose}", script=["echo $FILED $BOTH >> notes"])
+    assert answers([sample]) == [["given", "set up", "file listed"]]
+    limits = user.client.log(steps(sample)[-1]["point"])[-1].action.limits
+    assert (limits.memory_bytes, limits.processes) == (1536 << 20, 200)
+
+    user.write("compose.yaml", {"services": {"target": service | {"platform": f"linux/{other}/v8"}}})
+    user.run(*command(user, "other", f"trajcache:{compose}", "--log-format=json", script=[]), check=False)
+    (log,) = (user.folder / "other").glob("*_scripted_*.json")
+    assert f"linux/{other}/v8 is asked for" in user.read(log)["error"]["message"]
+
+
 REFUSED = {
     "two-compose.yaml": ({"services": {"a": {"image": "a"}, "b": {"image": "b"}}}, "has 2 services"),
     "volume-compose.yaml": ({"services": {"a": {"image": "a", "volumes": ["/x:/y"]}}}, "uses volumes"),
     "server-compose.yaml": ({"services": {"a": {"image": "a", "command": "nginx"}}}, "more than wait"),
     "variable-compose.yaml": ({"services": {"a": {"image": "${IMAGE}"}}}, "substitution"),
+    "gpu-compose.yaml": (
+        {"services": {"a": {"deploy": {"resources": {"reservations": {"devices": [{"count": 1}]}}}}}},
+        "uses a GPU",
+    ),
+    "entry-compose.yaml": ({"services": {"a": {"entrypoint": ["init"]}}}, "uses entrypoint"),
+    "size-compose.yaml": ({"services": {"a": {"mem_limit": "much"}}}, "not a number: 'much'"),
+    "files-compose.yaml": ({"services": {"a": {"env_file": "absent"}}}, "absent does not exist"),
+    "unknown-compose.yaml": ({"services": {"a": {"dns": "a"}}}, "at services.a: Value error, Unknown field"),
+    "cut-compose.yaml": ("services: [", "cut-compose.yaml: while parsing"),
     "typo.json": ({"sate": "base"}, "typo.json: field 'sate'"),
     "blank.json": ({"state": ""}, "field 'state'"),
     "list.json": ([], "list.json"),

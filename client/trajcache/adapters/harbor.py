@@ -1,9 +1,11 @@
 """Harbor: `--env trajcache.adapters.harbor:Environment`. A task is set up once, and every trial is a fork."""
 
+import posixpath
 import re
+import stat
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -21,11 +23,11 @@ from harbor.environments.options import EnvironmentOptions
 from harbor.models.trial.config import ResourceMode
 from pydantic import Field
 
-from trajcache.adapters.images import Build, Builder
 from trajcache.adapters.rollout import Phase, Rollout, Start, as_text
 from trajcache.client.aio import in_thread
 from trajcache.client.host_files import replacing
-from trajcache.errors import InvalidInput, Refused
+from trajcache.errors import InvalidInput, NotFound, Refused
+from trajcache.images import Build, Builder
 from trajcache.text.documents import convert, parse, read_bytes
 
 RECORD_NAME = "trajcache.json"
@@ -130,7 +132,7 @@ class Environment(BaseEnvironment):
             lambda: Rollout(
                 start,
                 build=build if dockerfile.exists() else None,
-                force=force_build,
+                refresh="once" if force_build else "never",
                 folders=[config.workdir] if config.workdir else [],
                 setup=logs if self._mounts else [],
             )
@@ -205,14 +207,24 @@ class Environment(BaseEnvironment):
         """Each step asks for the network itself."""
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        await in_thread(lambda: self.rollout.reached(self.rollout.branch.put(source_path, target_path)))
+        """As with `docker cp`, a target that is a folder receives the file."""
+        if await in_thread(lambda: self._is_folder(target_path)):
+            target_path = posixpath.join(target_path, Path(source_path).name)
+        await self.upload_dir(source_path, target_path)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self.upload_file(source_dir, target_dir)
+        await in_thread(lambda: self.rollout.reached(self.rollout.branch.put(source_dir, target_dir)))
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        Path(target_path).parent.mkdir(parents=True, exist_ok=True)
-        await in_thread(lambda: self.rollout.branch.get(source_path, target_path))
+        if Path(target_path).is_dir():
+            target_path = Path(target_path, posixpath.basename(source_path))
+        await self.download_dir(source_path, target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self.download_file(source_dir, target_dir)
+        Path(target_dir).parent.mkdir(parents=True, exist_ok=True)
+        await in_thread(lambda: self.rollout.branch.get(source_dir, target_dir))
+
+    def _is_folder(self, path: str) -> bool:
+        with suppress(NotFound):
+            return stat.S_ISDIR(self.rollout.client.stat(self.rollout.branch, path).mode)
+        return path.endswith("/")

@@ -10,8 +10,8 @@ from typing import Any, Literal, Unpack
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
+from trajcache import images
 from trajcache.actions import Reuse
-from trajcache.adapters import images
 from trajcache.client.aio import in_thread
 from trajcache.client.blocking import Client
 from trajcache.client.options import ActionOptions
@@ -26,6 +26,7 @@ Phase = Literal["setup", "agent", "checking"]
 
 _CREDENTIAL = re.compile(r"(?ai)(?=[a-z_]\w*$).*(KEY|SECRET|TOKEN|PASSWORD|CREDENTIALS?)(_|$)")
 _SHORTEST_CREDENTIAL = 12
+_KERNEL_NAMES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
 class Start(BaseModel):
@@ -72,10 +73,11 @@ class Rollout:
         start: Start,
         *,
         build: images.Build | None = None,
-        force: bool = False,
+        refresh: images.Refresh = "never",
         folders: Sequence[str] = (),
         setup: Sequence[str] = (),
         default_empty: bool = False,
+        platform: str | None = None,
     ) -> None:
         """`folders` are made if they are missing, and root runs the argv `setup`. A continued rollout has had both."""
         self._start = start
@@ -85,9 +87,9 @@ class Rollout:
         try:
             base = start.state
             if not base and start.image:
-                base = images.pulled(client, start.image, force=force)
+                base = images.pulled(client, start.image, refresh)
             elif not base and build:
-                base = images.built(client, build, force=force)
+                base = images.built(client, build, refresh)
             self.continued = bool(base and re.fullmatch(r"b-[0-9a-f]{4,24}(@\d+)?", base))
             if start.recipe and not self.continued:
                 recipe = load_recipe(start.recipe)
@@ -96,6 +98,8 @@ class Rollout:
                 raise InvalidInput("there is nothing to start from; set `state`, `image` or `recipe`")
             base = base or client.empty()
             self.base: Description = client.describe(base)
+            if platform:
+                _check_platform(platform, self.base.fingerprint["architecture"])
             self._fork(base if self.continued else self._set_up(folders, setup))
         except BaseException:
             client.close()
@@ -186,6 +190,13 @@ class Rollout:
             raise Refused(f"{cause}; set `live` to inexact, or to files to go on without them") from None
         if self.continued and (info := self.client.describe(self.branch).branch):
             self.steps = info.length
+
+
+def _check_platform(platform: str, machine: str) -> None:
+    """`platform` is Docker's: a system, an architecture or both, and perhaps a variant."""
+    architecture = platform.lower().removeprefix("linux").lstrip("/").partition("/")[0] or machine
+    if _KERNEL_NAMES.get(architecture, architecture) != machine:
+        raise Refused(f"the platform {platform} is asked for, and the daemon runs Linux on {machine}")
 
 
 def credentials_in(env: Mapping[str, str]) -> dict[str, str]:

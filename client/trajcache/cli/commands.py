@@ -4,6 +4,7 @@
 COMMANDS = {
     "Make states": {
         "import": ("recipes", "Store a folder, an archive or an image"),
+        "build": ("recipes", "Build a Dockerfile, and store its image"),
         "realize": ("recipes", "Get a recipe's state, running only what is new"),
         "run": ("recipes", "The same as realize"),
         "name": ("recipes", "Print a recipe's provenance name"),

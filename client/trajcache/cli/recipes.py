@@ -3,7 +3,8 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import click
 from msgspec.structs import asdict, replace
@@ -14,6 +15,7 @@ from trajcache.client.importing import OnProgress
 from trajcache.client.realizing import RecipeSource, load_recipe
 from trajcache.client.results import Realized, Result, StepFailed
 from trajcache.errors import InvalidInput
+from trajcache.images.builders import Builder
 from trajcache.recipe import Recipe, Times
 from trajcache.text.display import seconds_text, size_text
 
@@ -66,6 +68,37 @@ def import_(
             source = "/dev/stdin" if path == "-" else path
             state = session.client.import_path(source, rootfs=rootfs, times=times, **options)
     session.answer({"state": state, "content": state.content, "pinned_reference": pinned}, state)
+
+
+@command()
+@click.argument("folder", metavar="DIR", type=click.Path(readable=False))
+@click.option(
+    "-f", "--file", metavar="DOCKERFILE", type=click.Path(readable=False), help="By default DIR/Dockerfile."
+)
+@click.option("-t", "--tag", metavar="NAME", help="Tag the state.")
+@click.option(
+    "--builder", type=click.Choice(get_args(Builder)), help="By default the first of these that works."
+)
+@click.option("--force", is_flag=True, help="Build again, without the builder's cache.")
+def build(
+    session: Session, folder: str, file: str | None, tag: str | None, builder: Builder | None, force: bool
+) -> None:
+    """Build a Dockerfile as Docker does, and print the image's state id. The log goes to standard error.
+
+    Nothing is built if the store has an image of the same Dockerfile and the same files in DIR.
+
+    Examples:
+      trajctl build ./environment --tag task
+    """
+    state = session.client.build(
+        folder,
+        dockerfile=file,
+        tag=tag,
+        builder=builder,
+        force=force,
+        on_log=partial(session.relay, "stderr"),
+    )
+    session.answer({"state": state, "content": state.content}, state)
 
 
 @command()

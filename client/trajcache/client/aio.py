@@ -162,6 +162,7 @@ class AsyncClient:
     verify = iterable(Client.verify)
     import_path = awaitable(Client.import_path)
     import_image = awaitable(Client.import_image)
+    build = awaitable(Client.build)
     empty = awaitable(Client.empty)
     declare_entropy = awaitable(Client.declare_entropy)
     name = awaitable(Client.name)

@@ -3,8 +3,9 @@
 import io
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from msgspec.structs import replace
@@ -47,6 +48,7 @@ from trajcache.recipe import Recipe
 from trajcache.v1 import trajcache_pb2 as pb
 
 if TYPE_CHECKING:
+    from trajcache.images import Builder
     from trajcache.tools import Toolbox
 
 _BATCH = 20_000
@@ -134,6 +136,28 @@ class Client(FileCalls, OtherServices):
             stdout, stderr = self.output(found.result.execution_id)
             return replace(found, result=replace(found.result, stdout=stdout, stderr=stderr))
         return found
+
+    def build(
+        self,
+        folder: Word,
+        *,
+        dockerfile: Word | None = None,
+        tag: str | None = None,
+        builder: "Builder | None" = None,
+        force: bool = False,
+        on_log: Callable[[bytes], object] | None = None,
+    ) -> StateId:
+        """Build a Dockerfile on this machine and store the image, unless the store has one of the same files."""
+        from trajcache import images
+
+        context = Path(os.fsdecode(folder))
+        path = context / "Dockerfile" if dockerfile is None else Path(os.fsdecode(dockerfile))
+        state = images.built(
+            self, images.Build(path, context, builder), "always" if force else "never", on_log
+        )
+        if tag:
+            self.tag(tag, state)
+        return state
 
     def realize(
         self,

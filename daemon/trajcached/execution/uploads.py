@@ -21,7 +21,10 @@ _NO_FOLLOW = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
 class Upload(Struct, frozen=True):
-    """A `mode` of 0, and an owner or time of None, leave the choice to what is there already."""
+    """A `mode` of 0, and an owner or time of None, leave the choice to what is there already.
+
+    A folder that is there already always keeps its mode, as under `cp -r`.
+    """
 
     path: bytes
     mode: int = 0
@@ -44,37 +47,44 @@ def write_uploads(root: Path, state: State, uploads: Iterable[Upload]) -> tuple[
     """Gives the absolute paths that were written, with symlinks resolved."""
     written: list[bytes] = []
     folders: dict[bytes, Upload] = {}
+    made: set[bytes] = set()
     for upload in uploads:
         is_folder = stat.S_ISDIR(upload.mode)
-        written.append(
-            _write(root, state, replace(upload, mode=upload.mode | 0o700) if is_folder else upload)
-        )
+        path, found_mode = _write(root, state, upload, made, keep_open=is_folder)
+        written.append(path)
         if is_folder:
-            folders[written[-1]] = upload
+            mode = upload.mode if path in made else folders[path].mode if path in folders else found_mode
+            folders[path] = replace(upload, path=path, mode=mode)
     # Last, and from the inside out: an ordinary user cannot fill a read-only folder, and filling moves its time.
     for path in sorted(folders, reverse=True):
-        _write(root, state, replace(folders[path], path=path))
+        _write(root, state, folders[path], made)
     return tuple(written)
 
 
-def _write(root: Path, state: State, upload: Upload) -> bytes:
+def _write(
+    root: Path, state: State, upload: Upload, made: set[bytes], *, keep_open: bool = False
+) -> tuple[bytes, int]:
+    """Gives the resolved path and the mode that was found there. Adds the paths that it makes to `made`."""
     kind = stat.S_IFMT(upload.mode) or stat.S_IFREG
     if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK) or 0 in upload.path + upload.target:
         raise InvalidInput(f"cannot put {show(upload.path)}: only files, folders and symlinks can be put")
     try:
         with ExitStack() as descriptors:
             path = os.path.join(state.config.cwd, upload.path)
-            folder, names = _walk(descriptors, root, path, bool(state.shown), follow=kind != stat.S_IFLNK)
+            folder, names = _walk(
+                descriptors, root, path, bool(state.shown), made, follow=kind != stat.S_IFLNK
+            )
             name = names[-1] if names else b"."
-            _make(folder, name, kind, upload.target)
+            if _make(folder, name, kind, upload.target):
+                made.add(_joined(names))
             found = _open(descriptors, name, folder)
-            if stat.S_IFMT(os.fstat(found).st_mode) != kind:
+            if stat.S_IFMT(found_mode := os.fstat(found).st_mode) != kind:
                 raise InvalidInput(f"cannot put {show(upload.path)}: something of another kind is there")
-            _fill(found, kind, upload)
+            _fill(found, kind, replace(upload, mode=found_mode | 0o700) if keep_open else upload)
             if upload.mtime_ns is not None:
                 times = (upload.mtime_ns, upload.mtime_ns)
                 os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
-            return b"/" + b"/".join(names)
+            return _joined(names), found_mode
     except OSError as error:
         failure = LimitExceeded if error.errno in (errno.ENOSPC, errno.EDQUOT) else InvalidInput
         raise failure(f"cannot put {show(upload.path)}: {error.strerror}") from None
@@ -89,7 +99,7 @@ def _open(descriptors: ExitStack, name: bytes, folder: int | None) -> int:
 
 
 def _walk(
-    descriptors: ExitStack, root: Path, path: bytes, is_workspace: bool, *, follow: bool
+    descriptors: ExitStack, root: Path, path: bytes, is_workspace: bool, made: set[bytes], *, follow: bool
 ) -> tuple[int, list[bytes]]:
     """The folder that holds the path's last name, and the names that lead there. Makes missing folders.
 
@@ -113,6 +123,7 @@ def _walk(
             if not ahead:
                 return folders[-1], [*names, name]
             _make(folders[-1], name, stat.S_IFDIR, b"")
+            made.add(_joined([*names, name]))
             found = _open(descriptors, name, folders[-1])
         if stat.S_ISLNK(os.fstat(found).st_mode) and (ahead or follow):
             if (followed := followed + 1) > MAX_SYMLINKS:
@@ -131,18 +142,25 @@ def _steps(path: bytes) -> list[bytes]:
     return [name for name in reversed(path.split(b"/")) if name not in (b"", b".")]
 
 
-def _make(folder: int, name: bytes, kind: int, target: bytes) -> None:
+def _joined(names: list[bytes]) -> bytes:
+    return b"/" + b"/".join(names)
+
+
+def _make(folder: int, name: bytes, kind: int, target: bytes) -> bool:
+    """Says whether it made anything."""
     if kind == stat.S_IFLNK:
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=folder)
         os.symlink(target, name, dir_fd=folder)
-        return
+        return True
     # The daemon's umask is that of the envelope.
     with suppress(FileExistsError):
         if kind == stat.S_IFDIR:
             os.mkdir(name, 0o755, dir_fd=folder)
         else:
             os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o644, dir_fd=folder))
+        return True
+    return False
 
 
 def _fill(found: int, kind: int, upload: Upload) -> None:

@@ -1,4 +1,4 @@
-"""A Harbor agent and a verifier that run the commands they are given."""
+"""A Harbor agent and a verifier that run the commands they are given. A list is a method and its arguments."""
 
 import asyncio
 import json
@@ -30,6 +30,9 @@ class Agent(BaseAgent):
             if command == "HANG":
                 Path("hanging").touch()
                 await asyncio.Event().wait()
+            if isinstance(command, list):
+                await getattr(environment, command[0])(*command[1:])
+                continue
             seen.append((await environment.exec(command)).stdout)
         context.metadata = {"seen": seen}
 

@@ -33,3 +33,25 @@ def test_the_times_of_a_stored_state_cannot_be_ignored(shared_daemon, tmp_path):
     requests = [pb.ImportRequest(target=client.import_path(tmp_path), ignore_times=True)]
     with pytest.raises(InvalidInput, match="keeps its times"):
         list(client.connection.upload("Import", requests, pb.ImportResponse))
+
+
+def test_folders_that_exist_keep_their_modes_and_new_ones_get_the_sources(shared_daemon, tmp_path):
+    client = shared_daemon.client()
+    (branch,) = client.branch(client.empty())
+    branch.sh("mkdir -m 2550 /tmp/old /tmp/linked && ln -s linked /tmp/link")
+    for name in ("old", "new", "link"):
+        (tmp_path / name).mkdir(0o700)
+        (tmp_path / name / "file").write_text(name)
+    branch.put(tmp_path, "/tmp")
+    modes = {name: client.stat(branch, f"/tmp/{name}").mode & 0o7777 for name in ("", "old", "new", "linked")}
+    assert modes == {"": 0o1777, "old": 0o2550, "new": 0o700, "linked": 0o2550}
+    assert branch.read_file("/tmp/old/file") == b"old"
+
+
+def test_a_folder_that_is_named_after_its_file_still_gets_its_mode(shared_daemon):
+    client = shared_daemon.client()
+    files = [pb.FileInfo(path=b"late/file"), pb.FileInfo(path=b"late", mode=0o40750)]
+    pieces = [pb.FilePiece(file=file) for file in files]
+    requests = [pb.PutFilesRequest(target=client.empty(), pieces=pieces, last=True)]
+    (response,) = client.connection.upload("PutFiles", requests, pb.PutFilesResponse)
+    assert client.stat(response.result.state, "late").mode == 0o40750

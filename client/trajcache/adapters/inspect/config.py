@@ -2,15 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
-from inspect_ai.util import ComposeConfig, is_compose_yaml, is_dockerfile, parse_compose_yaml
+from inspect_ai.util import ComposeConfig, is_compose_yaml, is_dockerfile
 from pydantic import BaseModel, Field, ValidationError
 
-from trajcache.adapters.images import Build, Builder
+from trajcache.adapters.inspect.compose import compose_options, read_compose
 from trajcache.adapters.rollout import Start
 from trajcache.client.forking import names_a_recipe
 from trajcache.errors import Refused
+from trajcache.images import Build, Builder
 from trajcache.text.documents import check_keys, parse, read_bytes, refuse
 
 CONFIG_FILES = [
@@ -22,12 +22,8 @@ CONFIG_FILES = [
     "Dockerfile",
 ]
 
-_MAPPED = {"image", "build", "working_dir", "user", "environment", "network_mode", "command"}
-# These change nothing that a command can see, or only make it slower.
-_HARMLESS = {"init", "stop_grace_period", "cpus", "mem_limit", "pull_policy", "restart", "tty", "stdin_open"}
 # A task's folder is often both the build context and where Inspect is writing its logs.
 _LOGS = rb"(?s)logs|logs/\d{4}-\d\d-\d\dT.*\.json|.*\.eval"
-_IDLING = {"", "tail -f /dev/null", "sleep infinity"}
 
 
 class Config(Start):
@@ -38,6 +34,10 @@ class Config(Start):
     env: dict[str, str] = Field(default={})
     user: str = ""
     network: bool = False
+    platform: str | None = None
+    memory_bytes: int | None = Field(default=None, gt=0)
+    cpus: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    processes: int | None = Field(default=None, gt=0)
 
     def build(self) -> Build | None:
         if self.dockerfile is None:
@@ -54,13 +54,13 @@ def config_of(given: BaseModel | str | None) -> Config:
     if given is None or isinstance(given, Config):
         return given or Config()
     if isinstance(given, ComposeConfig):
-        return _from_compose(given, Path(), "the compose configuration")
+        return Config(**compose_options(given, Path(), "the compose configuration"))
     if not isinstance(given, str):
         raise Refused(f"the trajcache sandbox cannot be configured with a {type(given).__name__}")
     if is_dockerfile(given):
         return Config(dockerfile=given)
     if is_compose_yaml(given):
-        return _from_compose(parse_compose_yaml(given), Path(given).parent, given)
+        return Config(**compose_options(read_compose(given), Path(given).parent, given))
     if given.startswith("docker://"):
         return Config(image=given)
     return _from_file(Path(given)) if names_a_recipe(given) else Config(state=given)
@@ -79,38 +79,4 @@ def _from_file(path: Path) -> Config:
     paths = {key: getattr(config, key) for key in ("recipe", "dockerfile", "context")}
     return config.model_copy(
         update={key: str(path.parent / os.path.expanduser(value)) for key, value in paths.items() if value}
-    )
-
-
-def _from_compose(compose: ComposeConfig, folder: Path, source: str) -> Config:
-    if len(compose.services) != 1:
-        raise Refused(f"{source} has {len(compose.services)} services, and TrajCache runs one")
-    (service,) = compose.services.values()
-    fields: dict[str, Any] = service.model_dump(exclude_none=True)
-    build = {"context": service.build} if isinstance(service.build, str) else fields.get("build", {})
-    command = service.command if isinstance(service.command, str) else " ".join(service.command or [])
-    unsupported = [
-        *(key for key in fields if key not in _MAPPED | _HARMLESS and not key.startswith("x-")),
-        *(f"build.{key}" for key in build if key not in ("context", "dockerfile")),
-        *["a command that does more than wait"] * (command not in _IDLING),
-        *[f"network_mode {service.network_mode}"] * (service.network_mode not in (None, "none", "bridge")),
-        *["${...} substitution"] * any("$" in str(fields.get(key)) for key in _MAPPED),
-    ]
-    if unsupported:
-        raise Refused(f"{source} uses {', '.join(unsupported)}, which TrajCache does not provide")
-    env = service.environment or {}
-    if isinstance(env, list):
-        env = {
-            name: value if equals else None for name, equals, value in (each.partition("=") for each in env)
-        }
-    env = {name: os.environ.get(name) if value is None else value for name, value in env.items()}
-    context = folder / build.get("context", "")
-    return Config(
-        image=None if build else service.image,
-        dockerfile=str(context / build.get("dockerfile", "Dockerfile")) if build else None,
-        context=str(context) if build else None,
-        cwd=service.working_dir or "",
-        user=service.user or "",
-        env={name: value for name, value in env.items() if value is not None},
-        network=service.network_mode != "none",
     )

@@ -37,6 +37,7 @@ _TOOLS = "PATH=/usr/sbin:/usr/bin:/sbin:/bin LC_ALL=C; export LC_ALL; "
 _READ = _TOOLS + 'exec head -c "$2" -- "$1"'
 _WRITE = _TOOLS + '[ -d "$2" ] || mkdir -p -- "$2" || exit; exec tee $3 -- "$1" >/dev/null'
 _PIECE_BYTES = 32 << 20
+_DOCKER_POLLING_SECONDS = 0.2
 _FILE_ERRORS = (
     errno.ENOENT,
     errno.EACCES,
@@ -80,7 +81,9 @@ class TrajCacheSandbox(SandboxEnvironment):
             chosen = chosen.model_copy(update={"state": state})
         folders = [chosen.cwd] if chosen.cwd else []
         rollout = await in_thread(
-            lambda: Rollout(chosen, build=chosen.build(), folders=folders, default_empty=True)
+            lambda: Rollout(
+                chosen, build=chosen.build(), folders=folders, default_empty=True, platform=chosen.platform
+            )
         )
         transcript().info({"point": rollout.point}, source=SOURCE)
         return {"default": cls(rollout, chosen)}
@@ -141,6 +144,9 @@ class TrajCacheSandbox(SandboxEnvironment):
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
         return result.stdout.decode() if text else result.stdout
 
+    def default_polling_interval(self) -> float:
+        return _DOCKER_POLLING_SECONDS
+
     def _steady(self, word: str) -> str:
         return _STEADY_NAME if word == self._script else word
 
@@ -171,6 +177,8 @@ class TrajCacheSandbox(SandboxEnvironment):
                 user=user or config.user,
                 network=config.network,
                 timeout=timeout or None,
+                memory_bytes=config.memory_bytes,
+                processes=config.processes,
             )
         except Unavailable as error:
             raise SandboxUnavailableError(str(error)) from None
