@@ -36,7 +36,7 @@ def made_once(folder: Path, make: Callable[[Path], object], last_file: str) -> P
     return folder
 
 
-def _cached(name: str, make: Callable[[Path], object], inputs: bytes = b"") -> Path:
+def cached(name: str, make: Callable[[Path], object], inputs: bytes = b"") -> Path:
     def make_and_mark(folder: Path) -> None:
         make(folder)
         (folder / ".complete").touch()
@@ -55,7 +55,7 @@ def install_from_conda(package: str, prefix: Path) -> None:
 
 
 def _from_conda(package: str) -> Path:
-    return _cached(package.partition("=")[0], partial(install_from_conda, package)) / "bin"
+    return cached(package.partition("=")[0], partial(install_from_conda, package)) / "bin"
 
 
 def new_python() -> Path:
@@ -78,7 +78,7 @@ def frameworks() -> Path:
         run(*uv, "pip", "install", "--python", folder, "-e", f"{CHECKOUT}[mini-swe-agent,inspect,harbor]")
 
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    return _cached("frameworks", make, f"{CHECKOUT} {project}".encode()) / "bin"
+    return cached("frameworks", make, f"{CHECKOUT} {project}".encode()) / "bin"
 
 
 def django() -> Path:
@@ -95,7 +95,7 @@ def django() -> Path:
         for arguments in (["init"], ["add", "-A"], ["commit", "-m", "Import"], ["repack", "-ad"]):
             run(*git, *arguments, cwd=source)
 
-    return _cached("django", make, DJANGO.encode()) / "source"
+    return cached("django", make, DJANGO.encode()) / "source"
 
 
 def node_modules() -> Path:
@@ -108,7 +108,7 @@ def node_modules() -> Path:
         run("npm", "install", "--no-audit", "--no-fund", "--no-update-notifier", "@bufbuild/buf", cwd=folder)
 
     require_programs("node", "npm")
-    return _cached("node", make, manifest.read_bytes()) / "node_modules"
+    return cached("node", make, manifest.read_bytes()) / "node_modules"
 
 
 def grpcurl() -> Path:

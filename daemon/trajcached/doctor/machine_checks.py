@@ -139,7 +139,7 @@ class Machine:
 
     def sandbox(self) -> Finding:
         """Runs one real command."""
-        name, fix = "a trial sandbox", "fix the faults above; start a container with --privileged"
+        name, fix = "a trial sandbox", "fix the faults above; give a container the options in docs/deploy.md"
         with tempfile.TemporaryDirectory(prefix="trajcache-doctor-") as scratch:
             for folder in WORKSPACE_FOLDERS:
                 Path(scratch, "root", os.fsdecode(folder)).mkdir(parents=True)
