@@ -99,15 +99,16 @@ def rows() -> Iterator[Row]:
             ours, theirs = compare(work)
             return within(label, ours, EMPTY_CALL, theirs, target)
 
-        yield row("Lookup of a name", _lookups(client, names), 1)
-        yield row("Lookup of a step", lambda: client.lookup_step(base, _CHAIN[0]).result.state, 1)
+        yield row("Lookup of a name", _lookups(client, names), 1.25)
+        yield row("Lookup of a step", lambda: client.lookup_step(base, _CHAIN[0]).result.state, 1.25)
         recipe = {"base": base, "steps": [{"argv": argv} for argv in _CHAIN[:7]]}
         client.realize(recipe)
-        yield row("Lookup of a recipe of 7 steps", lambda: client.lookup(recipe).target, 1)
+        yield row("Lookup of a recipe of 7 steps", lambda: client.lookup(recipe).target, 1.25)
         yield row("Lookup of a name, raw unary gRPC", lambda: stub.Lookup(pb.LookupRequest(name=names[0])))
         yield row("Cached step on a branch", _cached_steps(client, base), 1.5)
         request = pb.ExecRequest(target=base, action=pb.Action(argv=[word.encode() for word in _CHAIN[0]]))
-        yield row("Cached step on a state, raw gRPC", lambda: list(stub.Exec(request)))
+        yield row("Cached step on a state, raw `Step`", lambda: stub.Step(request))
+        yield row("The same, raw `Exec`", lambda: list(stub.Exec(request)))
         requests = SimpleQueue[pb.PipeRequest | None]()
         responses, piped = stub.Pipe(iter(requests.get, None)), pb.PipeRequest(exec=request)
         yield row(

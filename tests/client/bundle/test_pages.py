@@ -3,11 +3,11 @@
 import re
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 from tests.pages import blocks
 from tests.support import CHECKOUT, reference_file, require_programs
+from trajcache import __version__
 
 CLAIM = CHECKOUT / "docs" / "conformance.md"
 
@@ -17,7 +17,7 @@ def evidence():
 
 
 def test_r1_the_claim_names_its_versions_limits_and_evidence():
-    for words in "v0.1", f"TrajCache {version('trajcache')}", "AT-Training", "## Known limits":
+    for words in "v0.1", f"TrajCache {__version__}", "AT-Training", "## Known limits":
         assert words in CLAIM.read_text()
     assert len(evidence()) == 58
     for number, file, test in evidence():
