@@ -8,6 +8,7 @@ from trajcache.actions import Action, Reuse
 from trajcache.names import BranchId, StateId
 
 Status = Literal["executed", "hit"]
+Owner = Literal["agent", "harness", "verifier"]
 Ending = Literal["exited", "timeout", "cancelled", "memory", "processes", "disk", "output", "fault"]
 
 
@@ -62,12 +63,14 @@ class Step(Struct, frozen=True, array_like=True):
     execution_id: str
     state: StateId
     live: bool = False
+    owner: Owner = "agent"
 
 
 class BranchRecord(Struct, frozen=True, array_like=True):
     """One rollout. A fork of a branch shares the first `forked_at` steps of `parent`.
 
     `length` includes those steps. `inexact` says why a fork of a live branch may differ from its parent.
+    `job` names the run that it is part of, and `task` the problem that it works on.
     """
 
     id: BranchId
@@ -82,3 +85,5 @@ class BranchRecord(Struct, frozen=True, array_like=True):
     inexact: str = ""
     expires_ns: int | None = None
     released_ns: int | None = None
+    job: str = ""
+    task: str = ""

@@ -95,6 +95,8 @@ def _read(message: Any, kind: Any) -> Any:
             value = _read(value, VerifierRun) if message.HasField(name) else None
         elif field.is_repeated:
             value = tuple(value) or None
+        elif field.has_presence:
+            value = value if message.HasField(name) else None
         elif isinstance(value, str) and kind is not VerifierRun:
             value = value if value.strip() else None
         if value is not None:

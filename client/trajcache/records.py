@@ -12,7 +12,7 @@ from trajcache.history import Ending
 from trajcache.names import BranchId
 
 Authority = Literal["agent", "runtime", "principal", "external"]
-Verdict = Literal["pass", "fail", "indeterminate", "error", "invalidated"]
+VerifierStatus = Literal["pass", "fail", "indeterminate", "error", "invalidated"]
 Timing = Literal["online", "retrospective"]
 
 RECORD_PREFIX = "r-"
@@ -28,10 +28,12 @@ class Binding(Struct, frozen=True, omit_defaults=True, tag="binding"):
 
 
 class Decision(Struct, frozen=True, omit_defaults=True, tag="decision"):
-    """What lay behind one step.
+    """One call of the model, which caused `steps` steps from its target on.
 
-    `view` is all that the actor saw, and `runtime_view` what only the harness knew. `message` is what the
-    model answered. `proposal` is for an action that never ran, and `denied` says why it was turned down.
+    `view` is all that the actor saw, and `runtime_view` what only the harness knew. With `continues`, the id
+    of an earlier decision, `view` holds only the messages that follow that one's view.
+    `reply` is the model's assistant message as it was emitted; `message` is for an answer of text alone.
+    `proposal` is for an action that never ran, and `denied` says why it was turned down.
     `caused_by` names earlier records, such as a delegate's outcome, or outside events, such as a callback.
     """
 
@@ -45,6 +47,12 @@ class Decision(Struct, frozen=True, omit_defaults=True, tag="decision"):
     proposal: Any = None
     denied: str = ""
     caused_by: tuple[str, ...] = ()
+    reply: Any = None
+    steps: int = 1
+    continues: str = ""
+    prompt_token_ids: tuple[int, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True, tag="outcome"):
@@ -82,7 +90,7 @@ class VerifierResult(Struct, frozen=True, omit_defaults=True, tag="verifier_resu
     verifier: str
     version: str
     checked_property: str
-    status: Verdict
+    status: VerifierStatus
     output: Any = None
     evidence: tuple[str, ...] = ()
     state: str = ""

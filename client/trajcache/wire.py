@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from trajcache.actions import EXEC_TOOL, Action, Limits, Reuse
 from trajcache.errors import InvalidInput
-from trajcache.history import Ending, Status
+from trajcache.history import Ending, Owner, Status
 from trajcache.text.documents import parse
 from trajcache.v1 import trajcache_pb2 as pb
 
@@ -29,11 +29,29 @@ ENDING: dict[Ending, "pb.Ending.ValueType"] = {
     "output": pb.ENDING_OUTPUT,
     "fault": pb.ENDING_FAULT,
 }
+OWNER: dict[Owner, "pb.Owner.ValueType"] = {
+    "agent": pb.OWNER_AGENT,
+    "harness": pb.OWNER_HARNESS,
+    "verifier": pb.OWNER_VERIFIER,
+}
 REUSE_OF = {number: name for name, number in REUSE.items()}
 STATUS_OF = {number: name for name, number in STATUS.items()}
 ENDING_OF = {number: name for name, number in ENDING.items()}
 
+_OWNER_OF = {number: name for name, number in OWNER.items()}
 _NO_LIMITS = Limits()
+
+
+def owner_number(owner: Owner | None) -> "pb.Owner.ValueType":
+    if owner is not None and owner not in OWNER:
+        raise InvalidInput(f"owner: {owner!r} is not one of {', '.join(OWNER)}")
+    return OWNER[owner] if owner else pb.OWNER_UNSPECIFIED
+
+
+def owner_of(number: "pb.Owner.ValueType") -> Owner:
+    if number and number not in _OWNER_OF:
+        raise InvalidInput(f"{number} is not an owner")
+    return _OWNER_OF.get(number, "agent")
 
 
 def action_message(action: Action, secrets: Mapping[str, bytes] | None = None) -> pb.Action:

@@ -10,6 +10,7 @@ from trajcache.bundle.building import build
 from trajcache.bundle.chat import to_chat
 from trajcache.bundle.episode import to_episode
 from trajcache.bundle.formats import convert
+from trajcache.bundle.left_out import LeftOut
 from trajcache.bundle.model import REDACTED, UNAVAILABLE, Bundle, Episode, Rights
 from trajcache.bundle.problems import InvalidBundle, Problem
 from trajcache.bundle.redaction import redact
@@ -24,6 +25,7 @@ __all__ = [
     "Episode",
     "History",
     "InvalidBundle",
+    "LeftOut",
     "Problem",
     "Report",
     "Rights",

@@ -1,37 +1,13 @@
-"""What the transcript formats share: calls and replies, and the trail back to the Bundle."""
+"""What the transcript formats share: the trail back to the Bundle, and each rollout's judgements."""
 
 from collections import defaultdict
+from itertools import pairwise
 from typing import Any
 
 from trajcache.bundle.draft import TOOL
-from trajcache.bundle.model import Bundle, Node, Outcome
-from trajcache.bundle.turns import Rollouts, Turn
+from trajcache.bundle.model import Bundle, OutcomeRow
+from trajcache.bundle.turns import Rollouts, Turn, bindings_along
 from trajcache.bundle.values import as_text, pick, plain
-
-Call = tuple[str, str, dict[str, Any]]  # its id, its tool and its arguments
-
-
-def calls_of(turn: Turn, number: int) -> list[Call]:
-    return [
-        (
-            pick(action, "call_id", str, "") or f"call_{number}_{at}",
-            as_text(action.get("tool", "")),
-            {key: action[key] for key in ("argv", "cwd", "stdin") if key in action}
-            | pick(action, "args", dict, {}),
-        )
-        for at, action in enumerate(turn.actions)
-    ]
-
-
-def replies_of(turn: Turn, calls: list[Call]) -> list[tuple[str | None, Node]]:
-    """Each observation with the call that it answers, where that is known."""
-    names = {name for name, _, _ in calls}
-    # Behind an effect there is one call. A transcript has to say which one it means.
-    implied = calls[0][0] if turn.effect and len(calls) == 1 else None
-    return [
-        (name if (name := pick(seen.payload, "call_id", str, "")) in names else implied, seen)
-        for seen in turn.observations
-    ]
 
 
 def origin_of(bundle: Bundle, dropped: list[str]) -> dict[str, Any]:
@@ -44,12 +20,27 @@ def origin_of(bundle: Bundle, dropped: list[str]) -> dict[str, Any]:
     }
 
 
+def place_of(rollout: str, path: list[Turn]) -> dict[str, Any]:
+    """Which other rollouts this one goes with: those of its job, of its task, and that share its past."""
+    bound = bindings_along(path)
+    branches = [turn.node for turn in path if turn.node.kind == "branch"]
+    forks = [f"{parent.node_id}@{pick(fork.payload, 'step', int, 0)}" for parent, fork in pairwise(branches)]
+    return {
+        "rollout": rollout,
+        "job": as_text(bound.get("job") or ""),
+        "task": as_text(bound.get("task") or ""),
+        "root": branches[0].node_id if branches else rollout,
+        "forked_from": forks[-1] if forks else "",
+        "bindings": bound,
+    }
+
+
 class Judgements:
     """Outcomes, verifier results and rewards by rollout, kept apart and without the superseded ones."""
 
     def __init__(self, bundle: Bundle, rollouts: Rollouts) -> None:
         self._rewards = rollouts.rewards
-        self.outcomes: dict[str, list[Outcome]] = defaultdict(list)
+        self.outcomes: dict[str, list[OutcomeRow]] = defaultdict(list)
         for outcome in bundle.outcomes:
             if outcome.outcome_id not in rollouts.superseded:
                 self.outcomes[outcome.scope].append(outcome)
@@ -67,6 +58,7 @@ class Judgements:
             if reward.scope in branches or not branches
         ]
         return {
+            "reward": self._reward(rollout),
             "outcomes": plain(self.outcomes.get(rollout, [])),
             "verifier_results": [
                 {key: value for key, value in plain(check).items() if key != "output"}
@@ -75,3 +67,11 @@ class Judgements:
             ],
             "rewards": plain([*self._rewards.get(rollout, ()), *of_steps]),
         }
+
+    def _reward(self, rollout: str) -> float | None:
+        """The rollout's one number: its only scalar reward, or among several the one called `reward`."""
+        scalars = [each for each in self._rewards.get(rollout, ()) if each.signal_type == "scalar"]
+        chosen = scalars if len(scalars) == 1 else [each for each in scalars if each.policy == "reward"]
+        return (
+            float(chosen[0].value) if len(chosen) == 1 and isinstance(chosen[0].value, int | float) else None
+        )

@@ -1,6 +1,7 @@
 """An ATIF transcript as a Bundle. It has no states, admissions or receipts, and none is made up."""
 
 import hashlib
+import json
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +15,7 @@ from trajcache.bundle.reading import MAX_BYTES
 from trajcache.bundle.times import UNKNOWN_TIME, normal_time
 from trajcache.bundle.values import as_text, member, pick
 from trajcache.errors import InvalidInput, Refused
+from trajcache.messages import json_text
 from trajcache.text import documents
 
 Content = str | list[dict[str, Any]]
@@ -35,6 +37,7 @@ class _Call(Struct):
     tool_call_id: str
     function_name: str
     arguments: dict[str, Any]
+    extra: dict[str, Any] | None = None
 
 
 class _Result(Struct):
@@ -58,6 +61,8 @@ class _Step(Struct):
     observation: _Observation | None = None
     metrics: dict[str, Any] | None = None
     is_copied_context: bool | None = None
+    llm_call_count: int | None = None
+    extra: dict[str, Any] | None = None
 
 
 class _Trajectory(Struct):
@@ -75,10 +80,17 @@ def from_atif(file: Path | bytes, rights: Rights | None = None) -> Bundle:
     document = documents.parse(
         documents.read_bytes(file, MAX_BYTES) if isinstance(file, Path) else file, where
     )
-    for step in pick(document, "steps", list, []):
-        # Token ids would spell out a masked credential, and log probabilities may be infinite.
-        for name in _PER_TOKEN:
-            pick(step, "metrics", dict, {}).pop(name, None)
+    if not (member(document, "agent") and "steps" in document):
+        raise InvalidInput(
+            f"{where}: expected ATIF, an object with `agent` and `steps`; `trajctl measure` reads other formats"
+        )
+    trajectories = [document]
+    for each in trajectories:
+        trajectories += pick(each, "subagent_trajectories", list, [])
+        for step in pick(each, "steps", list, []):
+            # Token ids would spell out a masked credential, and log probabilities may be infinite.
+            for name in _PER_TOKEN:
+                pick(step, "metrics", dict, {}).pop(name, None)
     documents.check_values(document, where)
     trajectory = documents.convert(document, _Trajectory, where)
     lineage = _lineage(member(trajectory.extra, "trajcache"), where)
@@ -95,7 +107,6 @@ def from_atif(file: Path | bytes, rights: Rights | None = None) -> Bundle:
     steps = len(trajectory.steps)
     draft.omissions["steps with no State View, state, admission or receipt, which ATIF lacks"] = steps
     draft.omissions["steps whose token ids, log probabilities and extra fields are dropped"] = steps
-    draft.omissions["embedded subagent trajectories, dropped"] = len(trajectory.subagent_trajectories or ())
     draft.omissions["rollouts with no Outcome, which ATIF lacks"] = 1
     goes_on = trajectory.continued_trajectory_ref or (lineage and lineage.completeness == "open")
     return draft.bundle(
@@ -125,12 +136,17 @@ def _add_steps(draft: Draft, trajectory: _Trajectory) -> None:
     start, agent = draft.context, trajectory.agent
     draft.state(UNAVAILABLE, 0, start)
     draft.states[UNAVAILABLE].availability = "unavailable"
-    draft.node(start, "branch", _REPORTER, "reported", UNKNOWN_TIME, {"step": 0}, after=UNAVAILABLE)
+    payload: dict[str, Any] = {"step": 0}
+    if trajectory.subagent_trajectories:
+        payload["subagent_trajectories"] = draft.scrubber.mask(trajectory.subagent_trajectories)
+    if trajectory.continued_trajectory_ref:
+        payload["continued_trajectory_ref"] = draft.scrubber.mask_text(trajectory.continued_trajectory_ref)
+    draft.node(start, "branch", _REPORTER, "reported", UNKNOWN_TIME, payload, after=UNAVAILABLE)
     harness: dict[str, Any] = {"name": agent.name, "version": agent.version}
     given = {"harness": harness, "model": agent.model_name, "harness_settings": agent.extra}
     bound = draft.scrubber.mask({name: value for name, value in given.items() if value})
     tools = draft.scrubber.mask(
-        {"tool_definitions": agent.tool_definitions} if agent.tool_definitions else {}
+        {"tool_definitions": json_text(agent.tool_definitions)} if agent.tool_definitions else {}
     )
     draft.node(f"{start}/binding", "binding", _REPORTER, "reported", UNKNOWN_TIME, bound | tools)
     draft.edge(start, f"{start}/binding", "depends_on")
@@ -147,6 +163,9 @@ def _add_steps(draft: Draft, trajectory: _Trajectory) -> None:
 def _add_step(draft: Draft, at: int, step: _Step, tips: list[str]) -> list[str]:
     """Returns the nodes that the next step depends on. Results of one step get no order among themselves."""
     mask, stem, time = draft.scrubber.mask, f"{draft.context}/{at + 1}/", _time(draft, at, step.timestamp)
+    trail = pick(step.extra, "trajcache", dict, {})
+    marks = {"copied_context": step.is_copied_context, "new_conversation": trail.get("new_conversation")}
+    payload: dict[str, Any] = {"step": at + 1} | {key: True for key, given in marks.items() if given}
     if step.source == "agent":
         name, actor = stem + "decision", ("agent", "agent")
         said = {"message": step.message, "reasoning": step.reasoning_content}
@@ -157,15 +176,15 @@ def _add_step(draft: Draft, at: int, step: _Step, tips: list[str]) -> list[str]:
         }
         draft.node(stem + "context", "decision_context", actor, "reported", time, mask(context))
         draft.edge(stem + "context", name, "informs")
-        calls = step.tool_calls or []
-        actions = [{"call_id": c.tool_call_id, "tool": c.function_name, "args": c.arguments} for c in calls]
-        payload = {"actions": actions, "step": at + 1, "receipt": "no_authoritative_receipt"}
-        if step.is_copied_context:
-            payload["copied_context"] = True
+        actions = [_action(call) for call in step.tool_calls or ()]
+        payload |= {"actions": actions, "receipt": "no_authoritative_receipt"}
+        # The first release wrote a step's action as if the model had called it.
+        if step.llm_call_count == 0 or ("effect" in trail and "reply" not in trail):
+            payload["no_model_call"] = True
         draft.node(name, "decision", actor, "proposed", time, mask(payload), before=UNAVAILABLE)
     else:
         name, actor = stem + "input", (step.source, "principal" if step.source == "user" else _REPORTER[1])
-        draft.node(name, "input", actor, "reported", time, mask({"message": step.message, "step": at + 1}))
+        draft.node(name, "input", actor, "reported", time, mask(payload | {"message": step.message}))
     for tip in tips:
         draft.edge(tip, name, "depends_on")
     observations = []
@@ -173,6 +192,8 @@ def _add_step(draft: Draft, at: int, step: _Step, tips: list[str]) -> list[str]:
         seen = {"content": UNAVAILABLE if result.content is None else result.content}
         if result.source_call_id:
             seen["call_id"] = result.source_call_id
+        if result.subagent_trajectory_ref:
+            seen["subagents"] = result.subagent_trajectory_ref
         node = draft.node(
             f"{stem}observation/{index}", "observation", _REPORTER, "reported", time, mask(seen)
         )
@@ -184,6 +205,14 @@ def _add_step(draft: Draft, at: int, step: _Step, tips: list[str]) -> list[str]:
             )
             draft.outside(node, mask(next(filter(None, names), UNAVAILABLE)), "delegated_to", OUTSIDE_SCOPE)
     return observations or [name]
+
+
+def _action(call: _Call) -> dict[str, Any]:
+    action = {"call_id": call.tool_call_id, "tool": call.function_name, "args": call.arguments}
+    # A Bundle sorts the keys of `args`, and the model did not.
+    written = pick(member(call.extra, "trajcache"), "arguments", str, json_text(call.arguments))
+    is_sorted = written == json.dumps(call.arguments, ensure_ascii=False, sort_keys=True)
+    return action if is_sorted else action | {"arguments": written}
 
 
 def _time(draft: Draft, at: int, text: str | None) -> str:

@@ -7,9 +7,10 @@ from trajcache.bundle.credentials import Scrubber
 from trajcache.bundle.draft import IMPLEMENTATION, VERSION, Draft
 from trajcache.bundle.hashed_secrets import HashedSecrets
 from trajcache.bundle.model import CORE, EVALUATION, TRAINING, UNAVAILABLE, Bundle, Rights, Source
-from trajcache.bundle.record_nodes import RecordNodes, gather
+from trajcache.bundle.record_nodes import RecordNodes, causes_no_step, gather
 from trajcache.bundle.source import History, Part, Selection
 from trajcache.bundle.step_nodes import StepNodes
+from trajcache.bundle.values import member
 from trajcache.names import BranchId
 from trajcache.records import Record
 
@@ -21,11 +22,13 @@ _IDENTIFIERS = {
 }
 
 
-def build(history: History, selection: Selection, rights: Rights | None = None) -> Bundle:
+def build(
+    history: History, selection: Selection, rights: Rights | None = None, *, write_sets: bool = True
+) -> Bundle:
     """Reads the history and changes nothing. The same history gives the same Bundle."""
     rights = rights or Rights.default_and()
     draft = Draft(str(selection.context), Scrubber(hashed=HashedSecrets(history.hash_secret)))
-    steps = StepNodes(history, draft)
+    steps = StepNodes(history, draft, write_sets)
     recorded = RecordNodes(draft, steps, gather(history, selection.parts))
     _survey(selection.parts, steps, recorded)
     if draft.scrubber.hashed:
@@ -46,8 +49,7 @@ def build(history: History, selection: Selection, rights: Rights | None = None) 
     unconcluded = [part for part in rollouts if (part.branch.id, part.until) not in concluded]
     running = [p for p in unconcluded if p.branch.released_ns is None or p.until < p.branch.length]
     unbound = _declare_bindings(draft, steps, selection.parts, rollouts, recorded.current)
-    step_count = sum(part.until - part.branch.forked_at for part in selection.parts)
-    draft.omissions["steps whose State View was not recorded"] = step_count - len(recorded.viewed)
+    draft.omissions["steps whose State View was not recorded"] = len(steps.agent_steps - recorded.viewed)
     draft.omissions["ended rollouts with no terminal Outcome"] = len(unconcluded) - len(running)
     _write_notes(draft, steps, rollouts, unbound)
 
@@ -64,9 +66,13 @@ def build(history: History, selection: Selection, rights: Rights | None = None) 
         selection=selection.rule,
         still_open=f"rollouts with no terminal Outcome and no release: {len(running)}" if running else "",
         operations=["causal_projection", "entropy_masking"],
-        reasoning="not_collected",
+        reasoning="included" if any(map(_has_reasoning, recorded.current)) else "not_collected",
         rights=rights,
     )
+
+
+def _has_reasoning(record: Record) -> bool:
+    return isinstance(record.body, records.Decision) and bool(member(record.body.reply, "reasoning_content"))
 
 
 def _survey(parts: list[Part], steps: StepNodes, recorded: RecordNodes) -> None:
@@ -78,7 +84,9 @@ def _survey(parts: list[Part], steps: StepNodes, recorded: RecordNodes) -> None:
 def _rollouts(parts: list[Part], current: list[Record]) -> list[Part]:
     """A trunk that forks take over at its last step is no rollout of its own, unless it was judged as one."""
     continued = {(part.branch.parent, part.branch.forked_at) for part in parts}
-    judged = {record.branch for record in current if record.kind in ("outcome", "reward")}
+    judged = {
+        record.branch for record in current if record.kind in ("outcome", "reward") or causes_no_step(record)
+    }
     return [
         part
         for part in parts
@@ -100,6 +108,10 @@ def _declare_bindings(
         for name in record.body.values if isinstance(record.body, records.Binding) else ():
             since[record.branch][name] = min(record.step, since[record.branch].get(name, record.step))
     for branch in (part.branch for part in parts):
+        for name, label in ("job", branch.job), ("task", branch.task):
+            if label:
+                since[branch.id][name] = branch.forked_at
+                draft.bindings.setdefault(name, set()).add(draft.scrubber.mask_text(label))
         for name, step in since[branch.parent].items():
             if step <= branch.forked_at:
                 since[branch.id][name] = min(step, since[branch.id].get(name, step))
@@ -126,4 +138,5 @@ def _write_notes(draft: Draft, steps: StepNodes, rollouts: list[Part], unbound: 
     notes.uncontrolled += [f"the {name} binding, which was not recorded" for name in unbound]
     for part in rollouts:
         if position := steps.position(part.branch.id, part.until):
-            notes.rollouts[str(part.branch.id)] = position.node
+            last_reply = steps.replies_before.get((part.branch.id, part.until + 1))
+            notes.rollouts[str(part.branch.id)] = last_reply or position.node

@@ -17,14 +17,14 @@ from trajcache.bundle.model import (
     ExternalParent,
     Node,
     Notes,
-    Outcome,
+    OutcomeRow,
     RewardRecord,
     Rights,
     Scope,
     Source,
     State,
     Transform,
-    VerifierResult,
+    VerifierResultRow,
 )
 from trajcache.bundle.values import plain
 from trajcache.bundle.writing import named
@@ -47,8 +47,8 @@ class Draft:
         self.states: dict[str, State] = {}
         self.nodes: list[Node] = []
         self.edges: list[Edge] = []
-        self.outcomes: list[Outcome] = []
-        self.verifier_results: list[VerifierResult] = []
+        self.outcomes: list[OutcomeRow] = []
+        self.verifier_results: list[VerifierResultRow] = []
         self.rewards: list[RewardRecord] = []
         self.bindings: dict[str, set[str]] = {}
         self.omissions: Counter[str] = Counter()

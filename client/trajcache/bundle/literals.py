@@ -14,27 +14,33 @@ class _Group:
         self._code, self._size = code, size
         self.shortest = 2 * size - 1
         self._all: set[bytes] = set()
-        self._by_word: dict[int, tuple[bytes, ...]] = {}
+        # Where each word stands in the strings that have it, and their lengths. However many share a word,
+        # they have few such shapes.
+        self._by_word: dict[int, tuple[tuple[int, int], ...]] = {}
 
     def add(self, literal: bytes) -> None:
-        if literal in self._all:
-            return
         self._all.add(literal)
-        tail, alone = memoryview(literal)[-self.shortest :], (literal,)  # Tokens of one issuer begin alike.
-        for word in {tail[at : at + self._size].cast(self._code)[0] for at in range(self._size)}:
-            self._by_word[word] = self._by_word.get(word, ()) + alone
+        length, view = len(literal), memoryview(literal)
+        for at in range(length - self.shortest, length - self._size + 1):  # Tokens of one issuer begin alike.
+            shapes = self._by_word.get(word := view[at : at + self._size].cast(self._code)[0], ())
+            if (at, length) not in shapes:
+                self._by_word[word] = (*shapes, (at, length))
 
-    def places(self, text: bytes) -> Iterator[tuple[bytes, int, int]]:
-        """Each literal that may be in the text, with the stretch to look in."""
+    def spans(self, text: bytes) -> Iterator[tuple[int, int]]:
         if len(self._all) <= _FEW:
-            yield from ((literal, 0, len(text)) for literal in self._all)
+            for literal in self._all:
+                start = 0
+                while (start := text.find(literal, start) + 1) > 0:
+                    yield start - 1, start - 1 + len(literal)
             return
         size = self._size
         words = memoryview(text)[: len(text) - len(text) % size].cast(self._code)
         if not self._by_word.keys().isdisjoint(words):
-            for number, word in enumerate(words, 1):
-                for literal in self._by_word.get(word, ()):
-                    yield literal, max(0, number * size - len(literal)), (number + 1) * size - 1
+            for number, word in enumerate(words):
+                for at, length in self._by_word.get(word, ()):
+                    start = number * size - at
+                    if 0 <= start <= len(text) - length and text[start : start + length] in self._all:
+                        yield start, start + length
 
 
 class Literals:
@@ -52,6 +58,4 @@ class Literals:
 
     def spans(self, text: bytes) -> Iterator[tuple[int, int]]:
         for group in self._used:
-            for literal, start, end in group.places(text):
-                while (start := text.find(literal, start, end) + 1) > 0:
-                    yield start - 1, start - 1 + len(literal)
+            yield from group.spans(text)

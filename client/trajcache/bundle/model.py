@@ -89,7 +89,7 @@ class Edge(Closed):
     relation: Text
 
 
-class Outcome(Closed):
+class OutcomeRow(Closed):
     outcome_id: Text
     scope: Text
     producer: str
@@ -101,7 +101,7 @@ class Outcome(Closed):
     value: Any = None
 
 
-class VerifierResult(Closed):
+class VerifierResultRow(Closed):
     verifier_result_id: Text
     verifier: Text
     verifier_version: Text
@@ -190,8 +190,8 @@ class Bundle(Closed):
     states: Sequence[State]
     nodes: Sequence[Node]
     edges: Sequence[Edge]
-    outcomes: Sequence[Outcome]
-    verifier_results: Sequence[VerifierResult]
+    outcomes: Sequence[OutcomeRow]
+    verifier_results: Sequence[VerifierResultRow]
     reward_records: Sequence[RewardRecord]
     transform: Transform
     disclosure: Disclosure
@@ -235,8 +235,8 @@ ROWS: dict[str, type[Closed]] = {
     "states": State,
     "nodes": Node,
     "edges": Edge,
-    "outcomes": Outcome,
-    "verifier_results": VerifierResult,
+    "outcomes": OutcomeRow,
+    "verifier_results": VerifierResultRow,
     "reward_records": RewardRecord,
     "transitions": Transition,
 }

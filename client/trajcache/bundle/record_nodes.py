@@ -1,11 +1,13 @@
 """Bindings, decisions, outcomes, verifier results and rewards as nodes and as a Bundle's own records."""
 
+from itertools import takewhile
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from trajcache import records
 from trajcache.bundle import model
+from trajcache.bundle.decision_payloads import TOKENS, DecisionPayloads
 from trajcache.bundle.draft import CALLER, RUNTIME, Actor, Draft
 from trajcache.bundle.model import OUTSIDE_SCOPE, REDACTED, UNAVAILABLE, Node
 from trajcache.bundle.source import History, Part
@@ -57,6 +59,11 @@ def _concerns(record: Record, part: Part) -> bool:
     return record.step <= part.until and not (part.inherited and about_the_rollout)
 
 
+def causes_no_step(record: Record) -> bool:
+    body = record.body
+    return isinstance(body, records.Decision) and body.proposal is None and not body.steps
+
+
 class RecordNodes:
     def __init__(self, draft: Draft, steps: StepNodes, found: list[Record]) -> None:
         self._draft, self._steps, self._mask = draft, steps, draft.scrubber.mask_text
@@ -64,12 +71,18 @@ class RecordNodes:
         self._corrections = {record.supersedes: record.id for record in found if record.supersedes}
         self.current = [record for record in found if record.id not in self._corrections]
         self.viewed: set[str] = set()
+        self._payloads = DecisionPayloads(draft.scrubber)
+        # For each reply that caused no step, the one before it at the same place.
+        self._follows: dict[str, str | None] = {}
+        for record in sorted(filter(causes_no_step, self.current), key=self._first_sequence):
+            self._follows[record.id] = steps.replies_before.get((record.branch, record.step))
+            steps.replies_before[record.branch, record.step] = f"{record.id}/decision"
 
     def survey(self) -> None:
         scrubber = self._draft.scrubber
         self._steps.survey_outside({record.branch for record in self._records.values()})
         for record in self._records.values():
-            scrubber.learn(astuple(record.body))
+            scrubber.learn([value for name, value in asdict(record.body).items() if name not in TOKENS])
             if isinstance(record.body, records.VerifierResult) and (run := record.body.run):
                 scrubber.learn_action(run.action)
                 scrubber.learn_text(b"\n".join((run.stdout, run.stderr)))
@@ -89,6 +102,12 @@ class RecordNodes:
                 case records.Reward() as body:
                     node = self._reward(record, body)
             self._link_citations(record, node)
+
+    def _first_sequence(self, record: Record) -> int:
+        """A correction takes the place of what it corrects."""
+        while record.supersedes in self._records:
+            record = self._records[record.supersedes]
+        return record.sequence
 
     def _node(self, record: Record, kind: str, actor: Actor, payload: Any = None, suffix: str = "") -> Node:
         time = time_of(record.time_ns)
@@ -134,28 +153,29 @@ class RecordNodes:
 
     def _decision(self, record: Record, body: records.Decision) -> Node:
         draft, actor = self._draft, (self._mask(body.actor), "agent")
-        seen = {"view": UNAVAILABLE if body.view is None else body.view, "read_set": body.read_set}
-        said = {"message": body.message, "reasoning_summary": body.reasoning_summary}
-        payload = {
-            "agent_visible": {key: value for key, value in seen.items() if value != ()},
-            "view_is": "unavailable"
-            if body.view is None
-            else "reconstructed"
-            if body.reconstructed
-            else "exact",
-            "model_output": {key: value for key, value in said.items() if value},
-        }
-        if body.runtime_view is not None:
-            payload["runtime_only"] = body.runtime_view
-        node = self._node(record, "decision_context", actor, draft.scrubber.mask(payload))
+        node = self._node(record, "decision_context", actor, self._payloads.of(record.id, body))
         before = self._anchor(node, record, "depends_on", record.step - 1)
+        if body.continues in self._records:
+            draft.edge(body.continues, record.id, "continues")
         if body.proposal is not None:
             self._unexecuted(record, body, actor, before)
-        elif step := self._steps.position(record.branch, record.step):
-            draft.edge(record.id, step.decision, "informs")
-            if body.view is not None and record.id not in self._corrections:
-                self.viewed.add(step.decision)
+            return node
+        caused = (self._steps.position(record.branch, record.step + at) for at in range(body.steps))
+        decisions = [position.decision for position in takewhile(bool, caused) if position]
+        if before and record.id in self._follows:
+            decisions.append(self._reply_alone(record, actor, before))
+        for decision in decisions:
+            draft.edge(record.id, decision, "informs")
+        if body.view is not None and record.id not in self._corrections:
+            self.viewed.update(decisions)
         return node
+
+    def _reply_alone(self, record: Record, actor: Actor, at: Position) -> str:
+        """A decision with no action, between the steps that it came between."""
+        node = self._node(record, "decision", actor, {"actions": []}, "/decision")
+        node.status, node.state_before = "proposed", str(at.state)
+        self._draft.edge(self._follows[record.id] or at.node, node.node_id, "depends_on")
+        return node.node_id
 
     def _unexecuted(self, record: Record, body: records.Decision, actor: Actor, at: Position | None) -> None:
         call = {"proposal": self._draft.scrubber.mask(body.proposal)}
@@ -175,7 +195,7 @@ class RecordNodes:
         given = {"termination_reason": reason, "budget": body.budget, "value": body.value}
         value = self._draft.scrubber.mask({key: item for key, item in given.items() if item is not None})
         self._draft.outcomes.append(
-            model.Outcome(
+            model.OutcomeRow(
                 record.id,
                 str(record.branch),
                 mask(body.producer),
@@ -211,7 +231,7 @@ class RecordNodes:
             output["value"] = draft.scrubber.mask(body.output)
         name = mask(body.verifier)
         draft.verifier_results.append(
-            model.VerifierResult(
+            model.VerifierResultRow(
                 record.id,
                 name,
                 mask(body.version),

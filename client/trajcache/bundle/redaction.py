@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from trajcache.bundle.checks import notes_of
 from trajcache.bundle.credentials import Scrubber
+from trajcache.bundle.decision_payloads import without_tokens
 from trajcache.bundle.draft import IMPLEMENTATION, TOOL, TRAJECTORY_ID
 from trajcache.bundle.model import (
     CORE,
@@ -29,6 +30,7 @@ from trajcache.bundle.turns import Rollouts
 from trajcache.bundle.values import member, plain
 from trajcache.bundle.writing import digest, named
 from trajcache.errors import InvalidInput, Refused
+from trajcache.messages import messages_in
 
 Row = TypeVar("Row", bound=Struct)
 
@@ -142,6 +144,14 @@ class _Redaction:
                 name: [v if v == UNAVAILABLE else REDACTED for v in vs] for name, vs in bindings.items()
             }
         foreign = {name: value for name, value in self._bundle.extensions.items() if name != EXTENSION}
+        if self.touched:
+            # Token ids would spell out whatever was taken from the text.
+            rows["nodes"] = [
+                replace(node, payload=without_tokens(node.payload))
+                if node.kind == "decision_context"
+                else node
+                for node in rows["nodes"]
+            ]
         return replace(
             self._bundle,
             bindings={name: sorted(set(values)) for name, values in bindings.items()},
@@ -170,6 +180,8 @@ class _Redaction:
             changes[free] = REDACTED
         elif "paths" in self._content and member(changes[free], "write_set") is not None:
             changes[free]["write_set"] = REDACTED
+        if isinstance(row, Node):
+            changes[free] = self._without_copies(row, changes[free])
         if isinstance(row, Node) and row.external_parents:
             changes["external_parents"] = tuple(
                 replace(parent, source_id=self._scrubber.mask_text(parent.source_id))
@@ -179,6 +191,29 @@ class _Redaction:
         if result != row:
             self.touched.append(name)
         return result
+
+    def _without_copies(self, node: Node, payload: Any) -> Any:
+        """A conversation repeats the commands and the outputs of its steps. `payload` is our own copy."""
+        if node.kind == "decision" and payload == REDACTED and (owner := member(node.payload, "owner")):
+            return {"actions": REDACTED, "owner": owner}
+        if member(payload, "subagent_trajectories") and {"outputs", "commands", "views"} & set(self._content):
+            payload["subagent_trajectories"] = REDACTED
+        if node.kind == "branch" and self._bindings_go and isinstance(payload, dict):
+            payload |= dict.fromkeys(payload.keys() & {"job", "task"}, REDACTED)
+        if node.kind != "decision_context":
+            return payload
+        view = member(member(payload, "agent_visible"), "view")
+        answered = bool(member(view, "continues"))
+        for message in messages_in(view) or ():
+            is_reply = message["role"] == "assistant"
+            if ("commands" if is_reply else "outputs" if answered else "views") in self._content:
+                kept = {key: message[key] for key in ("role", "tool_call_id") if key in message}
+                message.clear()
+                message |= kept | {"content": REDACTED}
+            answered |= is_reply
+        if "commands" in self._content and member(said := member(payload, "model_output"), "reply"):
+            said["reply"] = REDACTED
+        return payload
 
 
 def _declare(result: Bundle, source: Bundle, touched: list[str], content: Collection[str]) -> None:

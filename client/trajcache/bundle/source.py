@@ -84,9 +84,8 @@ def select_branch(history: History, branch: BranchId, until: int | None = None) 
 
 def select_family(history: History, branch: BranchId) -> Selection:
     """The branch's first ancestor, the branches made by the same call as that one, and all that follows."""
-    first = named = _existing(history, branch)
-    while first.parent and (parent := history.branch(first.parent)):
-        first = parent
+    named = _existing(history, branch)
+    first = first_ancestor(history, named)
     everyone = list(history.branches())
     if all(other.id != named.id for other in everyone):  # A throwaway branch is not listed.
         everyone.append(named)
@@ -101,6 +100,20 @@ def select_state(history: History, state: StateId) -> Selection:
     if not roots:
         raise NotFound(f"no branch has started from {state[:12]}, so there is no history; name a branch")
     return _with_descendants(history, everyone, roots, state[:12], f"every branch started from {state}")
+
+
+def select_branches(history: History, chosen: list[BranchRecord], rule: str) -> Selection:
+    """Each of these as a rollout, with the steps that it inherited."""
+    parts = _with_ancestors(history, [Part(branch, branch.length) for branch in chosen])
+    return Selection(
+        parts[0].branch.id, f"{rule}, with what they inherited, and the records about them", parts
+    )
+
+
+def first_ancestor(history: History, branch: BranchRecord) -> BranchRecord:
+    while branch.parent and (parent := history.branch(branch.parent)):
+        branch = parent
+    return branch
 
 
 def _existing(history: History, branch: BranchId) -> BranchRecord:

@@ -22,6 +22,7 @@ MAX_PATHS = 10_000
 
 _NO_LIMITS = Limits()
 _UNCHANGED = {"status": "unchanged"}
+_NOT_LISTED = {"status": "referenced"}
 _LOST = {"status": "unavailable"}
 
 
@@ -97,13 +98,17 @@ def _witness(receipt: Execution | None) -> Actor:
 class StepNodes:
     """Call `survey` on every part, then `add` on each in order, then `join_starts`."""
 
-    def __init__(self, history: History, draft: Draft) -> None:
+    def __init__(self, history: History, draft: Draft, write_sets: bool) -> None:
+        self._lists_writes = write_sets
         self._history, self._draft, self._scrubber = history, draft, draft.scrubber
         self._parts: dict[BranchId, Part] = {}
         self._positions: dict[BranchId, list[Position]] = {}
         self._executed_at: dict[str, tuple[BranchId, int]] = {}
         self._makers: dict[str, tuple[int, str]] = {}
         self._grants: dict[bytes, dict[str, Any]] = {}
+        # The last reply that caused no step, by the branch and the step that it comes before.
+        self.replies_before: dict[tuple[BranchId, int], str] = {}
+        self.agent_steps: set[str] = set()
         self.tools: set[str] = set()
         self.environments: set[bytes] = set()
         self.totals: Counter[str] = Counter()
@@ -180,6 +185,9 @@ class StepNodes:
         payload: dict[str, Any] = {"step": branch.forked_at}
         if branch.reuse:
             payload["reuse"] = branch.reuse
+        for key, label in ("job", branch.job), ("task", branch.task):
+            if label:
+                payload[key] = self._scrubber.mask_text(label)
         if branch.inexact:
             payload["inexact"] = self._scrubber.mask_text(branch.inexact)
             draft.omissions["forks of live branches that may differ from their parents"] += 1
@@ -209,13 +217,17 @@ class StepNodes:
 
         action = proposed(scrubber, step.action)
         call = {"actions": [action], "step": step.index}
+        if step.owner == "agent":
+            self.agent_steps.add(decision)
+        else:
+            call["owner"] = step.owner
         draft.node(decision, "decision", CALLER, "proposed", began, call, sequence=sequence, before=before)
         grant = granted(scrubber, step.action)
         grant["reason"] = scrubber.mask_text(step.reason)
         grant = self._grants.setdefault(encode_sorted(grant), grant)  # Most steps have one of a few.
         draft.node(admission, "admission", RUNTIME, "admitted", began, grant, sequence=sequence)
         effect = self._effect(step, stem, receipt, last.state, began).node_id
-        draft.edge(last.node, decision, "depends_on")
+        draft.edge(self.replies_before.get((step.branch, step.index), last.node), decision, "depends_on")
         draft.edge(decision, admission, "triggered_by")
         draft.edge(admission, effect, "caused_by")
         self.tools.add(action["tool"])
@@ -266,6 +278,8 @@ class StepNodes:
     def _write_set(self, before: StateId, after: StateId) -> dict[str, Any]:
         if before == after:
             return _UNCHANGED
+        if not self._lists_writes:
+            return _NOT_LISTED
         changes = self._history.changes(before, after)
         if changes is None:
             self._draft.omissions["write sets whose states are no longer stored"] += 1

@@ -59,13 +59,25 @@ class Turn:
         return REDACTED if payload == REDACTED else member(member(payload, "model_output"), what)
 
     @property
+    def is_reply_alone(self) -> bool:
+        """A call of the model that caused no step."""
+        return self.node.kind == "decision" and self.node.topic == "record"
+
+    @property
+    def owner(self) -> str:
+        return pick(self.node.payload, "owner", str, "agent")
+
+    @property
     def trainable(self) -> bool:
         """A masked answer is not what the model wrote, and a copied one was a target somewhere else."""
         if self.effect and self.effect.kind == "state_transaction" and not self.context:
             return False  # Files that were put or committed: the action does not hold what was written.
-        answer = as_text([self.node.payload, self.said("message")])
-        copied = member(self.node.payload, "copied_context")
-        return self.node.payload is not None and REDACTED not in answer and not copied
+        payload = self.node.payload
+        if payload is None or self.owner != "agent" or member(payload, "copied_context"):
+            return False
+        if member(payload, "no_model_call"):
+            return False
+        return REDACTED not in as_text([payload, self.said("message"), self.said("reasoning")])
 
 
 class Rollouts:
@@ -75,6 +87,7 @@ class Rollouts:
         self.notes = notes_of(bundle)
         nodes = {node.node_id: node for node in bundle.nodes}
         self.turns = {name: Turn(node) for name, node in nodes.items() if node.kind in _TURNS}
+        self.contexts = {name: node for name, node in nodes.items() if node.kind == "decision_context"}
         links = [(edge.cause, edge.effect, edge.relation) for edge in bundle.edges]
         self.superseded = {cause for cause, _, relation in links if relation == "supersedes"}
         self.owners = self._assign_parts(nodes, links)
@@ -143,6 +156,8 @@ def bindings_along(path: list[Turn]) -> dict[str, Any]:
     """The latest value of each binding on a rollout."""
     bound: dict[str, Any] = {}
     for turn in path:
+        if turn.node.kind == "branch":
+            bound |= {key: label for key in ("job", "task") if (label := member(turn.node.payload, key))}
         for node in turn.attached:
             if node.kind == "binding" and isinstance(node.payload, dict):
                 bound |= node.payload

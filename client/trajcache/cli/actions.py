@@ -71,6 +71,15 @@ def action_options(function: F) -> F:
     return function
 
 
+def job_options(function: F) -> F:
+    """`--job` and `--task`, for the commands that choose branches by them."""
+    job = click.option(
+        "--job", default="", metavar="NAME", help="The rollouts of this job; see `trajctl jobs`."
+    )
+    task = click.option("--task", default="", metavar="NAME", help="The rollouts of this task.")
+    return job(task(function))
+
+
 def is_step(action: dict[str, Any]) -> bool:
     if action["argv"] or action["tool"]:
         return True

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from trajcache.cli.frame import Session, command, complete_target, duration_option
-from trajcache.client.forking import POLICIES, branch_id, branch_request, names_a_recipe
+from trajcache.client.forking import POLICIES, branch_id, branch_request, label_text, names_a_recipe
 from trajcache.v1 import trajcache_pb2 as pb
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     "--lifetime", metavar="TIME", callback=duration_option, help="Release the branches after this long: 2h."
 )
 @click.option("--accept-inexact", is_flag=True, help="Fork a live branch even if its replay may differ.")
+@click.option("--job", default="", metavar="NAME", help="The run that the branches are part of.")
+@click.option("--task", default="", metavar="NAME", help="The problem that they work on.")
 def branch(
     session: Session,
     target: str,
@@ -29,6 +31,8 @@ def branch(
     reuse: "Reuse | None",
     lifetime: float | None,
     accept_inexact: bool,
+    job: str,
+    task: str,
 ) -> int | None:
     """Start rollouts from TARGET, and print their ids. TARGET may be a recipe, which is realized first.
 
@@ -44,12 +48,13 @@ def branch(
 
         if siblings[0].isdecimal():
             raise click.UsageError(f"give the number of branches as -n {siblings[0]}")
-        if count is not None or reuse or lifetime is not None or accept_inexact:
+        if count is not None or reuse or lifetime is not None or job or task or accept_inexact:
             raise click.UsageError(
                 "sibling recipes give states, not branches, so they take no branch options"
             )
         return realize_siblings(session, target, siblings)
     request = branch_request(target, 1 if count is None else count, reuse, accept_inexact, lifetime)
+    request.job, request.task = label_text(job), label_text(task)
     if names_a_recipe(target):
         from trajcache.cli.recipes import realize_aloud
 

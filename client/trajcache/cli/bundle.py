@@ -224,7 +224,7 @@ def redact(
 @_file
 @click.option("--format", required=True, type=click.Choice(FORMATS), help="bundle is the reference form.")
 @click.option("--rollout", metavar="BRANCH", help="For atif, which holds only one.")
-@click.option("--reconstruct-views", is_flag=True, help="For episode: take steps with no recorded view too.")
+@click.option("--reconstruct-views", is_flag=True, help="Train on turns whose State View was not recorded.")
 @_output
 @max_bytes
 def convert(session: Session, file: Path, output: str, max_bytes: int, **options: Any) -> None:
@@ -235,7 +235,10 @@ def convert(session: Session, file: Path, output: str, max_bytes: int, **options
     """
     if options["rollout"] and options["format"] != "atif":
         raise click.UsageError("--rollout is for --format atif")
-    write(session, output, bundles.convert(load(file, max_bytes), **options))
+    left_out = bundles.LeftOut()
+    write(session, output, bundles.convert(load(file, max_bytes), left_out=left_out, **options))
+    for note in left_out.notes():
+        session.note(note)
 
 
 @bundle.command("import")

@@ -16,6 +16,7 @@ COMMANDS = {
         "interrupt": ("history", "End a branch's running command, and keep its step"),
         "log": ("history", "List a branch's steps"),
         "branches": ("history", "List the branches"),
+        "jobs": ("history", "List the jobs"),
         "release": ("history", "End branches and their processes"),
         "tag": ("history", "Set, delete or list tags"),
         "show": ("history", "Say what a target is"),

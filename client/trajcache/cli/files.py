@@ -8,6 +8,7 @@ from typing import get_args
 
 import click
 
+from trajcache.cli.actions import job_options
 from trajcache.cli.frame import Session, command, complete_target
 from trajcache.client.files import ExportFormat
 from trajcache.client.results import FileInfo
@@ -157,7 +158,8 @@ def diff(session: Session, old: str, new: str | None, times: bool, exit_code: bo
 
 
 @command()
-@_target
+@click.argument("target", required=False, shell_complete=complete_target)
+@job_options
 @click.option("--format", type=click.Choice(get_args(ExportFormat)), default="tar", show_default=True)
 @click.option(
     "-o", "--output", default="-", type=click.Path(readable=False), help="[default: standard output]"
@@ -173,7 +175,9 @@ def diff(session: Session, old: str, new: str | None, times: bool, exit_code: bo
 @click.option("--reconstruct-views", is_flag=True, help="Train on steps whose State View was not recorded.")
 def export(
     session: Session,
-    target: str,
+    target: str | None,
+    job: str,
+    task: str,
     format: ExportFormat,
     output: str,
     tree: bool,
@@ -183,16 +187,20 @@ def export(
     """Write TARGET's files as tar or oci, or its history as a bundle, an episode, atif or chat.
 
     The formats stdout and stderr take an execution id. The file appears whole or not at all.
+    In place of TARGET, --job and --task choose rollouts.
 
     Examples:
       trajctl export "$branch" -o files.tar
       trajctl export "$branch" --format bundle --tree -o rollouts.json
       trajctl export "$branch" --format chat --rights training -o chat.jsonl
+      trajctl export --job nightly --format chat --rights training -o chat.jsonl
     """
+    if not (subject := target or job or task):
+        raise click.UsageError("give TARGET, --job or --task")
     if output == "-" and (session.json or sys.stdout.isatty()):
         raise click.UsageError("name a file with -o" + ("" if session.json else ", or use a pipe"))
     with (
-        session.progress(f"exporting {target[:16]}") as update,
+        session.progress(f"exporting {subject[:16]}") as update,
         open(sys.stdout.fileno(), "wb", closefd=False) as stdout,
     ):
         size = session.client.export(
@@ -202,6 +210,9 @@ def export(
             tree=tree,
             rights=[right.strip() for listed in rights for right in listed.split(",")],
             reconstruct_views=reconstruct_views,
+            job=job,
+            task=task,
+            on_note=session.note,
             on_progress=lambda size: update(size_text(size)),
         )
     session.answer({"path": os.fsencode(output), "format": format, "size": size})

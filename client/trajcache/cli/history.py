@@ -4,7 +4,7 @@ import os
 
 import click
 
-from trajcache.cli.actions import action_text
+from trajcache.cli.actions import action_text, job_options
 from trajcache.cli.frame import Session, command, complete_target
 from trajcache.text.display import seconds_text, size_text, time_text
 
@@ -20,26 +20,28 @@ def log(session: Session, branch: str, verbose: bool) -> None:
     Examples:
       trajctl log "$branch" -v
     """
-    entries = session.client.log(branch)
+    entries = session.client.log(branch, output=session.json)
     rows = []
     for entry in entries:
         result = entry.result
         outcome = result.exit_code if result.ending == "exited" else result.ending
         row = [result.index, result.content[:_SHORT], result.status, outcome, seconds_text(result.duration)]
-        rows.append([*row, action_text(entry.action), *[result.reason] * verbose])
+        whose = "" if entry.owner == "agent" else f"[{entry.owner}] "
+        rows.append([*row, whose + action_text(entry.action), *[result.reason] * verbose])
     header = ["STEP", "CONTENT", "STATUS", "EXIT", "TIME", "ACTION", *["REASON"] * verbose]
     session.table({"steps": entries}, rows, header)
 
 
 @command()
 @click.option("-q", "--quiet", is_flag=True, help="Print only the ids.")
-def branches(session: Session, quiet: bool) -> None:
-    """List the branches that have not been released.
+@job_options
+def branches(session: Session, quiet: bool, job: str, task: str) -> None:
+    """List the branches that have not been released, or all those of a job or a task.
 
     Examples:
       trajctl branches -q | xargs trajctl release
     """
-    found = session.client.branches()
+    found = session.client.branches(job=job, task=task)
     if quiet:
         session.answer({"branches": found}, *(info.id for info in found))
         return
@@ -55,6 +57,18 @@ def branches(session: Session, quiet: bool) -> None:
         for info in found
     ]
     session.table({"branches": found}, rows, ("BRANCH", "STEPS", "HEAD", "CREATED", "FROM", ""))
+
+
+@command()
+def jobs(session: Session) -> None:
+    """List the jobs that still have branches, oldest first.
+
+    Examples:
+      trajctl jobs
+    """
+    found = sorted(session.client.jobs(), key=lambda job: job.created_ns)
+    rows = [(job.name, job.tasks, job.branches, time_text(job.created_ns)) for job in found]
+    session.table({"jobs": found}, rows, ("JOB", "TASKS", "BRANCHES", "CREATED"))
 
 
 @command()

@@ -13,6 +13,7 @@ from trajcache import records
 from trajcache.cli.actions import F, action_options, pairs, read_action
 from trajcache.cli.frame import Session, complete_target, group
 from trajcache.cli.session import plain
+from trajcache.messages import assistant_message, gist_of
 from trajcache.records import Body, Record
 from trajcache.text import documents
 
@@ -99,7 +100,15 @@ def bind(session: Session, target: str, values: tuple[str, ...], supersedes: str
 @click.option("--reconstructed", is_flag=True, help="The view was put together afterwards.")
 @_json_option("--runtime-view", "What only the harness knew.", or_text=True)
 @click.option("--read", "read_set", multiple=True, metavar="NAME", help="Something that the agent read.")
-@click.option("--message", default="", help="What the model answered.")
+@click.option("--message", default="", help="What the model answered, if that was text alone.")
+@_json_option("--reply", "The model's whole assistant message, with its tool calls.", or_text=True)
+@click.option("--steps", type=click.IntRange(0), default=1, help="How many steps it caused. [default: 1]")
+@click.option(
+    "--continues", default="", metavar="RECORD", help="--view has only what follows this one's view."
+)
+@_json_option("--prompt-token-ids", "The prompt's tokens, as a list.")
+@_json_option("--token-ids", "The reply's tokens, as a list.")
+@_json_option("--logprobs", "A log probability for each of the reply's tokens.")
 @click.option("--reasoning-summary", default="", help="The model's own account, kept as model output.")
 @click.option("--actor", default="agent", metavar="NAME", help="Who decided.")
 @_json_option("--proposal", "An action that never ran.", or_text=True)
@@ -110,7 +119,8 @@ def decision(session: Session, target: str, supersedes: str, **fields: Any) -> N
     """Record what the agent saw and said at a step: BRANCH@N, BRANCH@last, or BRANCH@next before it runs.
 
     Examples:
-      trajctl record decision "$branch@last" --view @messages.json --message 'I will run the tests.'
+      trajctl record decision "$branch@last" --view @messages.json --reply @answer.json
+      trajctl record decision "$branch" --steps 0 --view @messages.json --reply 'All done.'
       trajctl record decision "$branch" --proposal 'git push --force' --denied 'no pushes'
     """
     _add(session, target, records.Decision(**fields), supersedes)
@@ -177,7 +187,7 @@ def verify(
 
 @record.command()
 @_target
-@click.argument("status", type=click.Choice(get_args(records.Verdict)), metavar="STATUS")
+@click.argument("status", type=click.Choice(get_args(records.VerifierStatus)), metavar="STATUS")
 @_verifier
 @_version
 @_property
@@ -247,7 +257,8 @@ def _gist(body: Body) -> str:
         case records.Binding():
             text = ", ".join(body.values)
         case records.Decision():
-            text = body.message if body.proposal is None else f"never ran: {body.proposal}"
+            said = gist_of(assistant_message(body.reply)) if body.reply is not None else body.message
+            text = said if body.proposal is None else f"never ran: {body.proposal}"
         case records.Outcome():
             text = f"{body.authority}: {body.status}"
         case records.VerifierResult():

@@ -1,6 +1,6 @@
 """Running and looking up single steps."""
 
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -9,6 +9,7 @@ from trajcache.cli.actions import action_options, is_step, read_action
 from trajcache.cli.frame import Session, command, complete_target, with_way_out
 from trajcache.client.forking import POLICIES
 from trajcache.client.host_files import replacing
+from trajcache.history import Owner
 from trajcache.text.display import seconds_text
 
 _reuse = click.option("--reuse", type=click.Choice(POLICIES), help="When a recorded result may stand in.")
@@ -17,9 +18,12 @@ _reuse = click.option("--reuse", type=click.Choice(POLICIES), help="When a recor
 @command("exec", failure_status=125)
 @click.argument("target", shell_complete=complete_target)
 @_reuse
+@click.option("--owner", type=click.Choice(get_args(Owner)), help="Whose step it is. [default: agent]")
 @click.option("-v", "--verbose", is_flag=True, help="Say on standard error whether it was a hit, and why.")
 @action_options
-def exec_(session: Session, target: str, reuse: Reuse | None, verbose: bool, **action: Any) -> int:
+def exec_(
+    session: Session, target: str, reuse: Reuse | None, owner: Owner | None, verbose: bool, **action: Any
+) -> int:
     """Run or reuse one step. A branch advances; any other TARGET gets a throwaway branch.
 
     The command's output and exit code pass through. 125 means that trajctl itself failed.
@@ -34,6 +38,7 @@ def exec_(session: Session, target: str, reuse: Reuse | None, verbose: bool, **a
     argv, tool, args = options.pop("argv"), options.pop("tool"), options.pop("args")
     options |= {
         "reuse": reuse,
+        "owner": owner,
         "on_output": None if session.json else session.relay,
         "keep_output": session.json,
     }

@@ -192,6 +192,7 @@ class AsyncClient:
     describe = awaitable(Client.describe)
     log = awaitable(Client.log)
     branches = awaitable(Client.branches)
+    jobs = awaitable(Client.jobs)
     tag = awaitable(Client.tag)
     untag = awaitable(Client.untag)
     tags = awaitable(Client.tags)

@@ -14,7 +14,7 @@ from trajcache import wire
 from trajcache.actions import Reuse
 from trajcache.client import results
 from trajcache.client.files import FileCalls
-from trajcache.client.forking import branch_request, reuse_number
+from trajcache.client.forking import branch_request, label_text, reuse_number
 from trajcache.client.handles import Branch, Branches, Mount
 from trajcache.client.importing import OnProgress
 from trajcache.client.options import (
@@ -190,9 +190,12 @@ class Client(FileCalls, OtherServices):
         reuse: Reuse | None = None,
         lifetime: float | None = None,
         accept_inexact: bool = False,
+        job: str = "",
+        task: str = "",
     ) -> Branches[Branch]:
         """Start `n` rollouts, to be released after `lifetime` seconds. A branch passes its history on."""
         request = branch_request(target_text(target), n, reuse, accept_inexact, lifetime)
+        request.job, request.task = label_text(job), label_text(task)
         return Branches(self.connection.unary("Branch", request, pb.BranchResponse), self.attach)
 
     def attach(self, branch: Target) -> Branch:
@@ -285,15 +288,26 @@ class Client(FileCalls, OtherServices):
         request = pb.DescribeRequest(target=target_text(target))
         return results.description_of(self.connection.unary("Describe", request, pb.DescribeResponse))
 
-    def log(self, branch: Target) -> list[results.LogEntry]:
-        """A branch's steps, oldest first, with those that it inherited."""
-        responses = self.connection.stream("Log", pb.LogRequest(branch=target_text(branch)), pb.LogResponse)
-        return [results.log_entry_of(entry) for response in responses for entry in response.entries]
+    def log(self, branch: Target, *, output: bool = True) -> list[results.LogEntry]:
+        """A branch's steps, oldest first, with those that it inherited. `output=False` skips what they printed."""
+        request = pb.LogRequest(branch=target_text(branch), output=output)
+        responses = self.connection.stream("Log", request, pb.LogResponse)
+        entries = [entry for response in responses for entry in response.entries]
+        for entry in entries:
+            if entry.output_truncated:
+                entry.stdout, entry.stderr = self.output(entry.result.execution_id)
+        return [results.log_entry_of(entry) for entry in entries]
 
-    def branches(self) -> list[results.BranchInfo]:
-        """The branches that have not been released."""
-        responses = self.connection.stream("ListBranches", pb.ListBranchesRequest(), pb.ListBranchesResponse)
+    def branches(self, *, job: str = "", task: str = "") -> list[results.BranchInfo]:
+        """The branches that have not been released, or all those of a job, a task or both."""
+        request = pb.ListBranchesRequest(job=label_text(job), task=label_text(task))
+        responses = self.connection.stream("ListBranches", request, pb.ListBranchesResponse)
         return [results.branch_of(info) for response in responses for info in response.branches]
+
+    def jobs(self) -> list[results.JobInfo]:
+        """The jobs that still have branches, by name."""
+        responses = self.connection.stream("ListJobs", pb.ListJobsRequest(), pb.ListJobsResponse)
+        return [results.copied(results.JobInfo, job) for response in responses for job in response.jobs]
 
     def tag(self, tag: str, target: Target) -> StateId:
         """Name a target's present state, which is then never evicted."""
@@ -372,6 +386,7 @@ class Client(FileCalls, OtherServices):
         if options:
             set_options(request.action, options)
             request.reuse = reuse_number(options.get("reuse"))
+            request.owner = wire.owner_number(options.get("owner"))
         if options.get("on_output") or options.get("keep_output") is False:
             return self._follow_step(request, options)
         response = self.connection.unary("Step", request, pb.StepResponse)

@@ -2,21 +2,24 @@
 
 import os
 import stat
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import IO, Literal
 
 from trajcache.client import results
+from trajcache.client.forking import label_text
 from trajcache.client.host_files import pieces_of, replacing, write_pieces
 from trajcache.client.importing import OnProgress, import_request, run_import
 from trajcache.client.options import Target, Word, encoded, target_text
 from trajcache.client.results import Change, FileInfo, Imported, Result
 from trajcache.connection import Connection
 from trajcache.errors import InvalidInput
+from trajcache.history import Owner
 from trajcache.names import StateId
 from trajcache.recipe import Times
 from trajcache.v1 import trajcache_pb2 as pb
-from trajcache.wire import PIECE_BYTES
+from trajcache.wire import PIECE_BYTES, owner_number
 
 ExportFormat = Literal["tar", "oci", "bundle", "episode", "atif", "chat", "stdout", "stderr"]
 
@@ -63,12 +66,17 @@ class FileCalls:
         request.target = target_text(target)
         return run_import(self.connection, request, None).state
 
-    def put(self, target: Target, source: Word, destination: Word) -> Result:
+    def put(self, target: Target, source: Word, destination: Word, *, owner: Owner | None = None) -> Result:
         """Copy a file or folder of this machine to exactly that path, as one step."""
-        return self._put(target, lambda: pieces_of(os.fsencode(source), encoded(destination)))
+        return self._put(target, lambda: pieces_of(os.fsencode(source), encoded(destination)), owner)
 
     def write_files(
-        self, target: Target, files: Mapping[str, str | bytes] | Mapping[bytes, bytes], *, mode: int = 0
+        self,
+        target: Target,
+        files: Mapping[str, str | bytes] | Mapping[bytes, bytes],
+        *,
+        mode: int = 0,
+        owner: Owner | None = None,
     ) -> Result:
         """Write all the files or none, as one step. With no `mode`, a file keeps its own or gets 0o644."""
 
@@ -79,10 +87,12 @@ class FileCalls:
                 for start in range(0, len(data), PIECE_BYTES):
                     yield pb.FilePiece(data=data[start : start + PIECE_BYTES])
 
-        return self._put(target, pieces)
+        return self._put(target, pieces, owner)
 
-    def write_file(self, target: Target, path: Word, contents: str | bytes, *, mode: int = 0) -> Result:
-        return self.write_files(target, {os.fsdecode(path): contents}, mode=mode)
+    def write_file(
+        self, target: Target, path: Word, contents: str | bytes, *, mode: int = 0, owner: Owner | None = None
+    ) -> Result:
+        return self.write_files(target, {os.fsdecode(path): contents}, mode=mode, owner=owner)
 
     def get(self, target: Target, source: Word, destination: Word) -> list[bytes]:
         """Copy a file or folder to exactly that path on this machine. Returns the special files left out."""
@@ -119,32 +129,43 @@ class FileCalls:
 
     def export(
         self,
-        target: Target,
+        target: Target | None,
         file: Word | IO[bytes],
         *,
         format: ExportFormat = "tar",
         tree: bool = False,
         rights: Iterable[str] = (),
         reconstruct_views: bool = False,
+        job: str = "",
+        task: str = "",
+        on_note: Callable[[str], object] = warnings.warn,
         on_progress: Callable[[int], object] | None = None,
     ) -> int:
-        """Write to a path, whole or not at all, or to an open file. Returns the number of bytes."""
+        """Write to a path, whole or not at all, or to an open file. Returns the number of bytes.
+
+        With no target, `job` and `task` choose the rollouts. `on_note` is told what training data leaves out.
+        """
         if (name := f"EXPORT_FORMAT_{format.upper()}") not in pb.ExportFormat.keys():  # noqa: SIM118
             raise InvalidInput(f"{format!r} is not an export format")
         request = pb.ExportRequest(
-            target=target_text(target),
+            target="" if target is None else target_text(target),
+            job=label_text(job),
+            task=label_text(task),
             format=pb.ExportFormat.Value(name),
             tree=tree,
             rights=[rights] if isinstance(rights, str) else rights,
             reconstruct_views=reconstruct_views,
         )
-        size = 0
+        size, notes = 0, list[str]()
         with replacing(file) if isinstance(file, str | bytes | os.PathLike) else nullcontext(file) as output:
             for response in self.connection.stream("Export", request, pb.ExportResponse):
                 output.write(data := response.data)
                 size += len(data)
                 if on_progress:
                     on_progress(size)
+                notes += response.notes
+        for note in notes:
+            on_note(note)
         return size
 
     def _pieces(self, target: Target, path: Word, depth: int | None, listing: bool) -> Iterator[pb.FilePiece]:
@@ -154,11 +175,13 @@ class FileCalls:
         for response in self.connection.stream("GetFiles", request, pb.GetFilesResponse):
             yield from response.pieces
 
-    def _put(self, target: Target, pieces: Callable[[], Iterable[pb.FilePiece]]) -> Result:
-        text = target_text(target)
+    def _put(
+        self, target: Target, pieces: Callable[[], Iterable[pb.FilePiece]], owner: Owner | None
+    ) -> Result:
+        text, whose = target_text(target), owner_number(owner)
 
         def requests() -> Iterator[pb.PutFilesRequest]:
-            request, size = pb.PutFilesRequest(target=text), 0
+            request, size = pb.PutFilesRequest(target=text, owner=whose), 0
             for piece in pieces():
                 request.pieces.append(piece)
                 size += len(piece.data) + len(piece.file.path) + 64

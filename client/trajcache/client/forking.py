@@ -4,6 +4,7 @@ from trajcache.errors import InvalidInput
 from trajcache.v1 import trajcache_pb2 as pb
 
 MOST_BRANCHES = 65_536
+MOST_LABEL_BYTES = 400
 POLICIES = ("confirmed", "first", "never")
 
 
@@ -30,6 +31,15 @@ def branch_request(
         lifetime_seconds=lifetime or 0,
         prefix_only=True,
     )
+
+
+def label_text(label: str) -> str:
+    """The name of a job or a task."""
+    if not label.isprintable() or len(label.encode()) > MOST_LABEL_BYTES:
+        raise InvalidInput(
+            f"{label[:80]!r} cannot name a job or a task: use up to {MOST_LABEL_BYTES} bytes of printable text"
+        )
+    return label
 
 
 def branch_id(response: pb.BranchResponse, number: int) -> str:

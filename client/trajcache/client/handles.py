@@ -10,6 +10,7 @@ from trajcache.client.forking import branch_id
 from trajcache.client.options import StepOptions, Word
 from trajcache.client.results import Committed, FileInfo, LogEntry, Result
 from trajcache.errors import TrajCacheError
+from trajcache.history import Owner
 from trajcache.names import BranchId, StateId
 from trajcache.v1 import trajcache_pb2 as pb
 
@@ -116,8 +117,8 @@ class Branch(BranchHandle):
     def head(self) -> StateId:
         return self.client.describe(self.id).state
 
-    def log(self) -> list[LogEntry]:
-        return self.client.log(self.id)
+    def log(self, *, output: bool = True) -> list[LogEntry]:
+        return self.client.log(self.id, output=output)
 
     def files(self, path: Word = "", *, recursive: bool = False) -> list[FileInfo]:
         return self.client.ls(self.id, path, recursive=recursive)
@@ -125,11 +126,13 @@ class Branch(BranchHandle):
     def read_file(self, path: Word) -> bytes:
         return self.client.read_file(self.id, path)
 
-    def write_file(self, path: Word, contents: str | bytes, *, mode: int = 0) -> Result:
-        return self.client.write_file(self.id, path, contents, mode=mode)
+    def write_file(
+        self, path: Word, contents: str | bytes, *, mode: int = 0, owner: Owner | None = None
+    ) -> Result:
+        return self.client.write_file(self.id, path, contents, mode=mode, owner=owner)
 
-    def put(self, source: Word, destination: Word) -> Result:
-        return self.client.put(self.id, source, destination)
+    def put(self, source: Word, destination: Word, *, owner: Owner | None = None) -> Result:
+        return self.client.put(self.id, source, destination, owner=owner)
 
     def get(self, source: Word, destination: Word) -> list[bytes]:
         return self.client.get(self.id, source, destination)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, TypedDict
 
 from trajcache.actions import Reuse
 from trajcache.errors import InvalidInput
+from trajcache.history import Owner
 from trajcache.v1 import trajcache_pb2 as pb
 
 Word = str | bytes | os.PathLike[str]
@@ -44,6 +45,7 @@ class ActionOptions(TypedDict, total=False):
 
 class StepOptions(ActionOptions, total=False):
     reuse: Reuse | None
+    owner: Owner | None
     on_output: OnOutput | None
     keep_output: bool | None
 
@@ -102,7 +104,7 @@ def set_options(action: pb.Action, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name not in StepOptions.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        if value is None or name in ("reuse", "on_output", "keep_output"):
+        if value is None or name in ("reuse", "owner", "on_output", "keep_output"):
             continue
         if name in ("cwd", "stdin"):
             setattr(action, name, encoded(value))

@@ -8,7 +8,7 @@ from msgspec import Struct
 from trajcache import wire
 from trajcache.actions import Action, Reuse
 from trajcache.errors import NotFound, TrajCacheError
-from trajcache.history import Ending, Status
+from trajcache.history import Ending, Owner, Status
 from trajcache.names import BranchId, ContentName, ProvenanceName, StateId
 from trajcache.v1 import trajcache_pb2 as pb
 
@@ -150,6 +150,15 @@ class BranchInfo(Struct, frozen=True):
     released: bool
     inexact: str
     created_ns: int
+    job: str
+    task: str
+
+
+class JobInfo(Struct, frozen=True):
+    name: str
+    branches: int
+    tasks: int
+    created_ns: int
 
 
 class Description(_OfState, frozen=True):
@@ -166,12 +175,13 @@ class Description(_OfState, frozen=True):
 
 
 class LogEntry(Struct, frozen=True):
-    """`kind` is "exec", "put" or "commit". The action has no stdin, and the result no output."""
+    """`kind` is "exec", "put" or "commit". The action has no stdin."""
 
     kind: str
     action: Action
     result: Result
     time_ns: int
+    owner: Owner
 
 
 class Verdict(Struct, frozen=True):
@@ -257,6 +267,8 @@ def branch_of(message: pb.BranchInfo) -> BranchInfo:
         message.released,
         message.inexact,
         message.created_ns,
+        message.job,
+        message.task,
     )
 
 
@@ -277,6 +289,6 @@ def description_of(message: pb.DescribeResponse) -> Description:
 
 def log_entry_of(message: pb.LogEntry) -> LogEntry:
     secrets = {variable.name.decode(errors="replace"): b"" for variable in message.action.secrets}
-    return LogEntry(
-        message.kind, wire.action_of(message.action, secrets), result_of(message.result), message.time_ns
-    )
+    action = wire.action_of(message.action, secrets)
+    result = result_of(message.result, message.stdout, message.stderr)
+    return LogEntry(message.kind, action, result, message.time_ns, wire.owner_of(message.owner))

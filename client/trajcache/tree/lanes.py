@@ -111,7 +111,7 @@ def read_tree(bundle: Bundle) -> Tree:
         lane.marks += _rewards(rollouts.rewards.get(name, [])) if begins else []
         current: Turn | None = first
         while current:
-            if current.node.kind != "branch":
+            if current.node.kind != "branch" and not current.is_reply_alone:
                 number += 1
                 steps.append(((len(lanes), len(lane.cells)), current))
                 marks = _verdicts(current, judgements) + _rewards(
@@ -146,8 +146,10 @@ def _cell(turn: Turn, number: int, marks: list[Mark]) -> Cell:
     facts = effect.payload if effect else None
     receipt = member(facts, "original") or facts
     said = member(node.payload, "message") if node.kind == "input" else turn.said("message")
+    said = said or member(turn.said("reply"), "content")
     message = text_of(said or "")
     command = "\n".join(map(command_of, turn.actions)) or message or as_text(node.payload or node.kind)
+    command = command if turn.owner == "agent" else f"[{turn.owner}] {command}"
     how: How = _HOW[effect.kind] if effect else "input" if node.kind == "input" else "reported"
     changes, paths = changes_of(effect)
     cell = Cell(

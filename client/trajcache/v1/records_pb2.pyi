@@ -131,7 +131,7 @@ Global___Binding: _TypeAlias = Binding  # noqa: Y015
 
 @_typing.final
 class Decision(_message.Message):
-    """What lay behind one step."""
+    """One call of the model: what it saw and what it answered. It lies behind one step, several, or none."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -145,21 +145,39 @@ class Decision(_message.Message):
     PROPOSAL_JSON_FIELD_NUMBER: _builtins.int
     DENIED_FIELD_NUMBER: _builtins.int
     CAUSED_BY_FIELD_NUMBER: _builtins.int
+    REPLY_JSON_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    CONTINUES_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     actor: _builtins.str
     """Empty means "agent"."""
     view_json: _builtins.str
-    """The State View: all that the actor saw. A list of chat messages is used word for word in chat exports."""
+    """The State View: all that the actor saw. A list of chat messages, or an object with `messages` and `tools`,
+    is the prompt of chat exports, word for word.
+    """
     reconstructed: _builtins.bool
     """The view was put together afterwards, and may differ from what the actor saw."""
     runtime_view_json: _builtins.str
     """What the harness knew and the actor did not. Never a model input."""
     message: _builtins.str
-    """What the model answered."""
+    """What the model answered, if that was text alone."""
     reasoning_summary: _builtins.str
     proposal_json: _builtins.str
     """An action that was proposed and never ran. Such a decision explains no step."""
     denied: _builtins.str
     """Why the proposal was turned down."""
+    reply_json: _builtins.str
+    """The whole answer as it was emitted: an OpenAI-style assistant message, with `content`, `reasoning_content`
+    and `tool_calls`.
+    """
+    steps: _builtins.int
+    """How many steps it caused, from the target on: up to 100,000. Unset means 1.
+    With 0, it came after the target's step.
+    """
+    continues: _builtins.str
+    """The id of an earlier decision of this branch. `view_json` then holds only the messages that follow its view."""
     @_builtins.property
     def read_set(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Names of what the actor read, in any scheme."""
@@ -167,6 +185,14 @@ class Decision(_message.Message):
     @_builtins.property
     def caused_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ids of records older than the step, such as a delegate's outcome, or names of outside events, such as a callback."""
+
+    @_builtins.property
+    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each of the reply's tokens."""
 
     def __init__(
         self,
@@ -181,12 +207,20 @@ class Decision(_message.Message):
         proposal_json: _builtins.str = ...,
         denied: _builtins.str = ...,
         caused_by: _abc.Iterable[_builtins.str] | None = ...,
+        reply_json: _builtins.str = ...,
+        steps: _builtins.int | None = ...,
+        continues: _builtins.str = ...,
+        prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_steps", b"_steps", "steps", b"steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "caused_by", b"caused_by", "denied", b"denied", "message", b"message", "proposal_json", b"proposal_json", "read_set", b"read_set", "reasoning_summary", b"reasoning_summary", "reconstructed", b"reconstructed", "runtime_view_json", b"runtime_view_json", "view_json", b"view_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_steps", b"_steps", "actor", b"actor", "caused_by", b"caused_by", "continues", b"continues", "denied", b"denied", "logprobs", b"logprobs", "message", b"message", "prompt_token_ids", b"prompt_token_ids", "proposal_json", b"proposal_json", "read_set", b"read_set", "reasoning_summary", b"reasoning_summary", "reconstructed", b"reconstructed", "reply_json", b"reply_json", "runtime_view_json", b"runtime_view_json", "steps", b"steps", "token_ids", b"token_ids", "view_json", b"view_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__steps: _TypeAlias = _typing.Literal["steps"]  # noqa: Y015
+    _WhichOneofArgType__steps: _TypeAlias = _typing.Literal["_steps", b"_steps"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__steps) -> _WhichOneofReturnType__steps | None: ...
 
 Global___Decision: _TypeAlias = Decision  # noqa: Y015
 
@@ -469,7 +503,8 @@ class AddRecordRequest(_message.Message):
     target: _builtins.str
     """BRANCH@N for step N, BRANCH@last, or for a decision BRANCH@next: the step that the branch will take.
     A branch alone means: for a binding, from its start; for an outcome or a verifier result, its last step;
-    for a reward, the whole rollout; for a proposal, now. Any other decision must name its step.
+    for a reward, the whole rollout; for a proposal or a decision with no steps, now.
+    Any other decision must name its step.
     """
     @_builtins.property
     def record(self) -> Global___Record: ...

@@ -9,7 +9,7 @@ Names are text:
   provenance name  "p-" and 64 hex digits
   branch id        "b-" and 24 hex digits
 A `target` is any of those, a unique prefix of one (at least 4 digits), a tag, or BRANCH@N for the state of a
-branch after its step N (0 is its start).
+branch after its step N (0 is its start). BRANCH@last is the same for its last step.
 
 Paths, arguments and output are bytes. A relative path in a state starts at the state's working directory.
 A "host path" is absolute, names a file on the daemon's machine, and is taken over the Unix socket only.
@@ -66,6 +66,32 @@ REUSE_FIRST: Reuse.ValueType  # 2
 """After one execution: any real outcome will do."""
 REUSE_NEVER: Reuse.ValueType  # 3
 Global___Reuse: _TypeAlias = Reuse  # noqa: Y015
+
+class _Owner:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OwnerEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Owner.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OWNER_UNSPECIFIED: _Owner.ValueType  # 0
+    """The agent's."""
+    OWNER_AGENT: _Owner.ValueType  # 1
+    OWNER_HARNESS: _Owner.ValueType  # 2
+    """Set-up and housekeeping, which the model did not ask for."""
+    OWNER_VERIFIER: _Owner.ValueType  # 3
+    """Scoring, which the model must not see."""
+
+class Owner(_Owner, metaclass=_OwnerEnumTypeWrapper):
+    """Whose a step is. It is in no key and changes no hit. Only the agent's steps reach training data."""
+
+OWNER_UNSPECIFIED: Owner.ValueType  # 0
+"""The agent's."""
+OWNER_AGENT: Owner.ValueType  # 1
+OWNER_HARNESS: Owner.ValueType  # 2
+"""Set-up and housekeeping, which the model did not ask for."""
+OWNER_VERIFIER: Owner.ValueType  # 3
+"""Scoring, which the model must not see."""
+Global___Owner: _TypeAlias = Owner  # noqa: Y015
 
 class _Status:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -877,6 +903,8 @@ class BranchRequest(_message.Message):
     ACCEPT_INEXACT_FIELD_NUMBER: _builtins.int
     LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
     PREFIX_ONLY_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
     target: _builtins.str
     """A branch, or BRANCH@N, passes its history on. Anything else starts a history at that state."""
     count: _builtins.int
@@ -889,6 +917,11 @@ class BranchRequest(_message.Message):
     """Release the branches after this long. 0 means never."""
     prefix_only: _builtins.bool
     """Leave `branches` empty in the reply, and work the ids out from `prefix`."""
+    job: _builtins.str
+    """The run that the branches are part of, and the problem that they work on: up to 400 bytes each.
+    Empty inherits from a forked branch.
+    """
+    task: _builtins.str
     def __init__(
         self,
         *,
@@ -898,10 +931,12 @@ class BranchRequest(_message.Message):
         accept_inexact: _builtins.bool = ...,
         lifetime_seconds: _builtins.float = ...,
         prefix_only: _builtins.bool = ...,
+        job: _builtins.str = ...,
+        task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept_inexact", b"accept_inexact", "count", b"count", "lifetime_seconds", b"lifetime_seconds", "prefix_only", b"prefix_only", "reuse", b"reuse", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept_inexact", b"accept_inexact", "count", b"count", "job", b"job", "lifetime_seconds", b"lifetime_seconds", "prefix_only", b"prefix_only", "reuse", b"reuse", "target", b"target", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -949,10 +984,12 @@ class ExecRequest(_message.Message):
     ACTION_FIELD_NUMBER: _builtins.int
     REUSE_FIELD_NUMBER: _builtins.int
     LIVE_OUTPUT_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     target: _builtins.str
     reuse: Global___Reuse.ValueType
     live_output: _builtins.bool
     """Send output while the step runs. Otherwise it comes at the end, in as few responses as it fits."""
+    owner: Global___Owner.ValueType
     @_builtins.property
     def action(self) -> Global___Action: ...
     def __init__(
@@ -962,10 +999,11 @@ class ExecRequest(_message.Message):
         action: Global___Action | None = ...,
         reuse: Global___Reuse.ValueType = ...,
         live_output: _builtins.bool = ...,
+        owner: Global___Owner.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "live_output", b"live_output", "reuse", b"reuse", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "live_output", b"live_output", "owner", b"owner", "reuse", b"reuse", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1510,10 +1548,13 @@ class PutFilesRequest(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     target: _builtins.str
     """Only the first request's counts. A branch advances; any other target gets a throwaway branch."""
     last: _builtins.bool
     """Set on the final request. Without it, a stream that was cut off would look complete."""
+    owner: Global___Owner.ValueType
+    """Only the first request's counts."""
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___FilePiece]:
         """Regular files, folders and symlinks. A file is written through a symlink that is already at its path."""
@@ -1524,10 +1565,11 @@ class PutFilesRequest(_message.Message):
         target: _builtins.str = ...,
         pieces: _abc.Iterable[Global___FilePiece] | None = ...,
         last: _builtins.bool = ...,
+        owner: Global___Owner.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["last", b"last", "pieces", b"pieces", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["last", b"last", "owner", b"owner", "pieces", b"pieces", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1697,6 +1739,8 @@ class ExportRequest(_message.Message):
     TREE_FIELD_NUMBER: _builtins.int
     RIGHTS_FIELD_NUMBER: _builtins.int
     RECONSTRUCT_VIEWS_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
     target: _builtins.str
     format: Global___ExportFormat.ValueType
     tree: _builtins.bool
@@ -1705,6 +1749,9 @@ class ExportRequest(_message.Message):
     """
     reconstruct_views: _builtins.bool
     """Train on steps whose State View was not recorded, with the view labelled as reconstructed."""
+    job: _builtins.str
+    """In place of `target`: every rollout of a job, of a task, or of both. NAME stands for the one job NAME/ID."""
+    task: _builtins.str
     @_builtins.property
     def rights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Rights granted beyond retention and local_evaluation: hosted_evaluation, training, redistribution_original,
@@ -1719,10 +1766,12 @@ class ExportRequest(_message.Message):
         tree: _builtins.bool = ...,
         rights: _abc.Iterable[_builtins.str] | None = ...,
         reconstruct_views: _builtins.bool = ...,
+        job: _builtins.str = ...,
+        task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "reconstruct_views", b"reconstruct_views", "rights", b"rights", "target", b"target", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "job", b"job", "reconstruct_views", b"reconstruct_views", "rights", b"rights", "target", b"target", "task", b"task", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1733,15 +1782,21 @@ class ExportResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DATA_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In the last response: what was left out of training data, and how to record it."""
+
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "notes", b"notes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1859,6 +1914,8 @@ class BranchInfo(_message.Message):
     RELEASED_FIELD_NUMBER: _builtins.int
     INEXACT_FIELD_NUMBER: _builtins.int
     CREATED_NS_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     base: _builtins.str
     head: _builtins.str
@@ -1872,6 +1929,8 @@ class BranchInfo(_message.Message):
     released: _builtins.bool
     inexact: _builtins.str
     created_ns: _builtins.int
+    job: _builtins.str
+    task: _builtins.str
     def __init__(
         self,
         *,
@@ -1886,10 +1945,12 @@ class BranchInfo(_message.Message):
         released: _builtins.bool = ...,
         inexact: _builtins.str = ...,
         created_ns: _builtins.int = ...,
+        job: _builtins.str = ...,
+        task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "created_ns", b"created_ns", "forked_at", b"forked_at", "head", b"head", "id", b"id", "inexact", b"inexact", "length", b"length", "live", b"live", "parent", b"parent", "released", b"released", "reuse", b"reuse"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "created_ns", b"created_ns", "forked_at", b"forked_at", "head", b"head", "id", b"id", "inexact", b"inexact", "job", b"job", "length", b"length", "live", b"live", "parent", b"parent", "released", b"released", "reuse", b"reuse", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1900,15 +1961,19 @@ class LogRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BRANCH_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
     branch: _builtins.str
+    output: _builtins.bool
+    """Send each step's output too."""
     def __init__(
         self,
         *,
         branch: _builtins.str = ...,
+        output: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "output", b"output"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1922,9 +1987,18 @@ class LogEntry(_message.Message):
     ACTION_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     TIME_NS_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    STDOUT_FIELD_NUMBER: _builtins.int
+    STDERR_FIELD_NUMBER: _builtins.int
+    OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """"exec", "put" or "commit"."""
     time_ns: _builtins.int
+    owner: Global___Owner.ValueType
+    stdout: _builtins.bytes
+    """If asked for, the first 256 KiB of each. Read longer output with Export of `result.execution_id`."""
+    stderr: _builtins.bytes
+    output_truncated: _builtins.bool
     @_builtins.property
     def action(self) -> Global___Action:
         """Without its stdin."""
@@ -1938,10 +2012,14 @@ class LogEntry(_message.Message):
         action: Global___Action | None = ...,
         result: Global___StepResult | None = ...,
         time_ns: _builtins.int = ...,
+        owner: Global___Owner.ValueType = ...,
+        stdout: _builtins.bytes = ...,
+        stderr: _builtins.bytes = ...,
+        output_truncated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "kind", b"kind", "result", b"result", "time_ns", b"time_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "kind", b"kind", "output_truncated", b"output_truncated", "owner", b"owner", "result", b"result", "stderr", b"stderr", "stdout", b"stdout", "time_ns", b"time_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1971,12 +2049,20 @@ Global___LogResponse: _TypeAlias = LogResponse  # noqa: Y015
 class ListBranchesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    JOB_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    """As in ExportRequest. With either, released branches are listed too."""
+    task: _builtins.str
     def __init__(
         self,
+        *,
+        job: _builtins.str = ...,
+        task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2001,6 +2087,70 @@ class ListBranchesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListBranchesResponse: _TypeAlias = ListBranchesResponse  # noqa: Y015
+
+@_typing.final
+class ListJobsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListJobsRequest: _TypeAlias = ListJobsRequest  # noqa: Y015
+
+@_typing.final
+class JobInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BRANCHES_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    CREATED_NS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    branches: _builtins.int
+    tasks: _builtins.int
+    created_ns: _builtins.int
+    """When its first branch was made."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        branches: _builtins.int = ...,
+        tasks: _builtins.int = ...,
+        created_ns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branches", b"branches", "created_ns", b"created_ns", "name", b"name", "tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobInfo: _TypeAlias = JobInfo  # noqa: Y015
+
+@_typing.final
+class ListJobsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobInfo]: ...
+    def __init__(
+        self,
+        *,
+        jobs: _abc.Iterable[Global___JobInfo] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListJobsResponse: _TypeAlias = ListJobsResponse  # noqa: Y015
 
 @_typing.final
 class TagRequest(_message.Message):

@@ -145,6 +145,11 @@ class TrajCacheServiceStub(object):
                 request_serializer=trajcache_dot_v1_dot_trajcache__pb2.ListBranchesRequest.SerializeToString,
                 response_deserializer=trajcache_dot_v1_dot_trajcache__pb2.ListBranchesResponse.FromString,
                 _registered_method=True)
+        self.ListJobs = channel.unary_stream(
+                '/trajcache.v1.TrajCacheService/ListJobs',
+                request_serializer=trajcache_dot_v1_dot_trajcache__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=trajcache_dot_v1_dot_trajcache__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
         self.Tag = channel.unary_unary(
                 '/trajcache.v1.TrajCacheService/Tag',
                 request_serializer=trajcache_dot_v1_dot_trajcache__pb2.TagRequest.SerializeToString,
@@ -339,7 +344,14 @@ class TrajCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListBranches(self, request, context):
-        """The branches that have not been released.
+        """The branches that have not been released, or all those of a job or a task.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """The jobs that still have branches, by name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -506,6 +518,11 @@ def add_TrajCacheServiceServicer_to_server(servicer, server):
                     servicer.ListBranches,
                     request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.ListBranchesRequest.FromString,
                     response_serializer=trajcache_dot_v1_dot_trajcache__pb2.ListBranchesResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.ListJobsRequest.FromString,
+                    response_serializer=trajcache_dot_v1_dot_trajcache__pb2.ListJobsResponse.SerializeToString,
             ),
             'Tag': grpc.unary_unary_rpc_method_handler(
                     servicer.Tag,
@@ -1138,6 +1155,33 @@ class TrajCacheService(object):
             '/trajcache.v1.TrajCacheService/ListBranches',
             trajcache_dot_v1_dot_trajcache__pb2.ListBranchesRequest.SerializeToString,
             trajcache_dot_v1_dot_trajcache__pb2.ListBranchesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/trajcache.v1.TrajCacheService/ListJobs',
+            trajcache_dot_v1_dot_trajcache__pb2.ListJobsRequest.SerializeToString,
+            trajcache_dot_v1_dot_trajcache__pb2.ListJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -10,6 +10,7 @@ from msgspec import Struct
 from trajcache.actions import Action, Limits, Reuse
 from trajcache.errors import InvalidInput, LimitExceeded
 from trajcache.hashing import Domain
+from trajcache.history import Owner
 from trajcache.names import StateId
 from trajcache.tools import Invocation
 from trajcached.base.config import Config
@@ -32,6 +33,7 @@ class Call(Struct, frozen=True):
     policy: reuse.Policy
     secrets: Mapping[str, bytes]
     runtime: str = ""
+    owner: Owner = "agent"
 
     def key(self, parent: StateId, fingerprint: bytes) -> bytes:
         return step_key(parent, self.digest, self.invocation.definition, fingerprint, self.runtime)

@@ -19,7 +19,7 @@ from trajcached.tables.ledger import Table
 N = TypeVar("N", bound=str)
 V = TypeVar("V")
 
-_AT_STEP = re.compile(r"(b-[0-9a-f]{4,24})@([0-9]{1,18})")
+_STEP = re.compile("[0-9]{1,18}|last|next")
 _LONGEST = 200
 
 
@@ -63,6 +63,20 @@ class Targets:
             BranchId(_only(text, "branch", (each for each in ids if each.startswith(text))))
         )
 
+    def split(self, text: str) -> tuple[Branch, str]:
+        """A branch, and what is written after its @: a number, `last`, `next` or nothing."""
+        name, at, step = text.partition("@")
+        if at and not _STEP.fullmatch(step):
+            raise InvalidInput(f"{step[:40]!r} is not a step; give a number or last")
+        return self.branch(name), step
+
+    def step(self, text: str) -> tuple[Branch, int]:
+        """BRANCH@N, BRANCH@last or a branch alone, as the branch and a step's number."""
+        branch, step = self.split(text)
+        if step == "next":
+            raise InvalidInput("BRANCH@next has not run yet, so only a decision can be recorded there")
+        return branch, int(step) if step.isdigit() else branch.record.length
+
     def provenance_name(self, text: str) -> ProvenanceName:
         if len(text) == 66:
             return ProvenanceName(text)
@@ -75,8 +89,8 @@ class Targets:
         if len(text) > _LONGEST:
             raise InvalidInput(f"{text[:40]!r}... is too long to be a target")
         if not NAME_LIKE.fullmatch(text):
-            if at_step := _AT_STEP.fullmatch(text):
-                return Target(self._branches.point(self.branch(at_step[1]), int(at_step[2])))
+            if text.startswith("b-") and "@" in text:
+                return Target(self._branches.point(*self.step(text)))
             if state := self._graph.tags.get(text.encode()):
                 return Target(ForkPoint(state))
             raise NotFound(f"no state, tag or branch is called {text!r}")

@@ -1,5 +1,6 @@
 """Records by branch. Nothing here changes one; they go only when their branch is forgotten."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trajcache.errors import InvalidInput, NotFound, Refused
+from trajcache.messages import check_reply, messages_in
 from trajcache.names import BranchId
 from trajcache.records import (
     RECORD_PREFIX,
@@ -28,6 +30,7 @@ from trajcached.tables.ledger import Change, Ledger, Table, number_key
 _ID = re.compile(f"{RECORD_PREFIX}[0-9a-f]{{24}}")
 _DOMAIN = b"authority domain"
 _CITED_BY, _FORGOTTEN = b"cited by", b"forgotten"
+_MOST_STEPS = 100_000
 _SOURCES = ("outcome", "verifier_result", "reward")
 
 
@@ -66,6 +69,8 @@ class RecordBook:
             step = step_of(branch, place.step, body)
             marks = self._check_correction(place.branch, step, body, supersedes)
             marks += self._check_citations(branch, step, body)
+            if isinstance(body, Decision) and body.continues:
+                self._check_continued(place.branch, step, body.continues)
             name = RECORD_PREFIX + os.urandom(12).hex()
             event = self._events.emit(change, "recorded", branch=place.branch, record=name)
             body = self._completed(branch, step, body, names_step=bool(place.step))
@@ -147,16 +152,32 @@ class RecordBook:
         marks = []
         if supersedes:
             old = self.check_replaceable(branch, str(body.__struct_config__.tag), supersedes)
-            if isinstance(body, Decision) and (old.step, _explains(old.body)) != (step, _explains(body)):
+            if isinstance(body, Decision) and (old.step, _is_proposal(old.body)) != (
+                step,
+                _is_proposal(body),
+            ):
                 raise InvalidInput(f"{supersedes} is about step {old.step}, or is another sort of decision")
             marks.append(_mark(branch, b"corrects", supersedes))
-        if _explains(body):
-            marks.append(_mark(branch, b"explains", step))
-            if (present := self._at(marks[-1])) and present.id != supersedes:
+        for caused in range(step, step + _steps_caused(body)):
+            marks.append(_mark(branch, b"explains", caused))
+            present = self._at(marks[-1])
+            # A correction may cover fewer steps than the record that it corrects.
+            if (
+                present
+                and present.id != supersedes
+                and _mark(branch, b"corrects", present.id) not in self._keys
+            ):
                 raise Refused(
-                    f"step {step} has the decision {present.id} already; supersede it to correct it"
+                    f"step {caused} has the decision {present.id} already; supersede it to correct it"
                 )
         return marks
+
+    def _check_continued(self, branch: BranchId, step: int, record_id: str) -> None:
+        earlier = self._cited(record_id)
+        if not isinstance(earlier.body, Decision) or messages_in(earlier.body.view) is None:
+            raise InvalidInput(f"{record_id} has no view of messages to continue")
+        if earlier.branch != branch or earlier.step > step:
+            raise InvalidInput(f"{record_id} is not an earlier decision of {branch}; give the whole view")
 
     def _check_citations(self, branch: Branch, step: int, body: Body) -> list[bytes]:
         marks = []
@@ -190,18 +211,39 @@ class RecordBook:
         return body
 
 
-def _explains(body: Body) -> bool:
-    return isinstance(body, Decision) and body.proposal is None
+def _is_proposal(body: Body) -> bool:
+    return isinstance(body, Decision) and body.proposal is not None
+
+
+def _steps_caused(body: Body) -> int:
+    return body.steps if isinstance(body, Decision) and body.proposal is None else 0
+
+
+def _check_decision(body: Decision) -> None:
+    if body.denied and body.proposal is None:
+        raise InvalidInput("only a proposal can be denied; say what was proposed")
+    if not all(body.caused_by):
+        raise InvalidInput("a cause has an empty name")
+    if body.steps > _MOST_STEPS:
+        raise InvalidInput(f"one decision causes at most {_MOST_STEPS:,} steps")
+    if body.reply is not None:
+        check_reply(body.reply)
+        if body.message or body.proposal is not None:
+            raise InvalidInput("a reply is the whole answer, so it takes no message or proposal beside it")
+    if body.continues and messages_in(body.view) is None:
+        raise InvalidInput("a view that continues another is a list of messages")
+    if body.token_ids and body.logprobs and len(body.token_ids) != len(body.logprobs):
+        raise InvalidInput(f"there are {len(body.token_ids)} token ids, and {len(body.logprobs)} logprobs")
+    if not all(map(math.isfinite, body.logprobs)):
+        raise InvalidInput("a log probability must be finite")
 
 
 def _check(body: Body, supersedes: str) -> None:
     match body:
         case Binding() if not (isinstance(body.values, dict) and body.values and all(body.values)):
             raise InvalidInput('a binding is an object of names and values, such as {"model": "small-1"}')
-        case Decision() if body.denied and body.proposal is None:
-            raise InvalidInput("only a proposal can be denied; say what was proposed")
-        case Decision() if not all(body.caused_by):
-            raise InvalidInput("a cause has an empty name")
+        case Decision():
+            _check_decision(body)
         case VerifierResult() if body.status == "invalidated" and not supersedes:
             raise InvalidInput("an invalidation must name the result that it supersedes")
         case Reward() if body.signal_type == "scalar" and type(body.value) not in (int, float):
@@ -210,12 +252,16 @@ def _check(body: Body, supersedes: str) -> None:
 
 def step_of(branch: Branch, written: str, body: Body) -> int:
     record, is_decision = branch.record, isinstance(body, Decision)
-    if not written and _explains(body):
+    if not written and _steps_caused(body):
         raise InvalidInput("say which step the decision is behind: BRANCH@N, BRANCH@last or BRANCH@next")
     if not written:
         return record.forked_at if isinstance(body, Binding) else record.length + is_decision
     step = {"last": record.length, "next": record.length + 1}.get(written)
     step = int(written) if step is None else step
+    if is_decision and not (_steps_caused(body) or _is_proposal(body)) and step <= record.length:
+        step += 1  # It came after the step that is named, and is filed before the next.
+    if step <= record.length < step + _steps_caused(body) - 1:
+        raise InvalidInput(f"{record.id} has {record.length} steps; name the first that the decision caused")
     if step > record.length + is_decision:
         raise NotFound(f"branch {record.id} has {record.length} steps, so it has no step {step}")
     if step == 0 and isinstance(body, Decision | Reward):

@@ -19,6 +19,7 @@ from trajcached.execution.branch_rollout import PrivateFolder
 from trajcached.records.book import RecordBook
 from trajcached.tables.branches import Branch, Branches
 from trajcached.tables.graph import Graph
+from trajcached.tables.jobs import Membership
 from trajfs import diff, entropy
 from trajfs.store import Store
 
@@ -51,6 +52,11 @@ class StoredHistory:
         everyone = list(self._branches.all())
         parents = {branch.record.parent for branch in everyone}
         return (_public(each) for each in everyone if not each.throwaway or each.record.id in parents)
+
+    def members(self, chosen: Membership) -> list[BranchRecord]:
+        """Oldest first."""
+        found = map(_public, self._branches.of(chosen))
+        return sorted(found, key=lambda record: (record.sequence, record.id))
 
     def branch(self, branch: BranchId) -> BranchRecord | None:
         found = self._branches.find(branch)

@@ -8,7 +8,7 @@ from trajcache.bundle.hashed_secrets import HashedSecrets
 from trajcache.bundle.step_nodes import MAX_STREAM_BYTES
 from trajcache.bundle.values import shortened
 from trajcache.history import BranchRecord, Execution
-from trajcache.records import Record, Verdict, VerifierResult, VerifierRun
+from trajcache.records import Record, VerifierResult, VerifierRun, VerifierStatus
 from trajcached.base.waiting import in_thread
 from trajcached.cache.calls import Call
 from trajcached.execution.engine import Engine
@@ -36,7 +36,9 @@ class Verifiers:
         branch = self._branches.get(place.branch)
         step = step_of(branch, place.step, result)
         fork = Target(self._branches.point(branch, step))
-        outcome, throwaway = await self._rollouts.exec(fork, call, self._engine.transcript(call.secrets))
+        outcome, throwaway = await self._rollouts.exec(
+            fork, replace(call, owner="verifier"), self._engine.transcript(call.secrets)
+        )
 
         def record(_: object) -> Record:
             run = run_of(self._read_history(lambda: True), throwaway.record, call.action, outcome.execution)
@@ -46,7 +48,7 @@ class Verifiers:
         return await in_thread(record)
 
 
-def verdict_of(execution: Execution) -> Verdict:
+def verdict_of(execution: Execution) -> VerifierStatus:
     if execution.ending != "exited" or not 0 <= execution.exit_code < _CANNOT_RUN:
         return "error"
     return "fail" if execution.exit_code else "pass"

@@ -10,11 +10,14 @@ from trajcache.history import Step
 from trajcache.v1 import trajcache_pb2 as pb
 from trajcached.base import clock
 from trajcached.cache.comparison import shown_path
+from trajcached.cache.outputs import read_output
 from trajcached.rpc.messages import CallGroup, in_batches, step_result
 from trajcached.tables.branches import Branch
 from trajcached.tables.graph import check_tag
+from trajcached.tables.jobs import Membership
 
 _MOST_ACTION_BYTES = 2 << 20
+_MOST_OUTPUT_BYTES = 256 << 10
 
 
 class CatalogCalls(CallGroup):
@@ -41,23 +44,25 @@ class CatalogCalls(CallGroup):
         )
 
     def Log(self, request: pb.LogRequest, context: grpc.ServicerContext) -> Iterator[pb.LogResponse]:
-        text, at_step, _ = request.branch.partition("@")
-        branch = self.parts.targets.branch(text)
-        point = (
-            self.parts.targets.resolve(request.branch).point if at_step else self.parts.branches.point(branch)
-        )
+        point = self.parts.branches.point(*self.parts.targets.step(request.branch))
         assert point.parent is not None
         steps = self.parts.branches.history(point.parent.record, last=point.index)
-        for entries in in_batches(map(self._log_entry, steps)):
+        for entries in in_batches(self._log_entry(step, request.output) for step in steps):
             yield pb.LogResponse(entries=entries)
 
     def ListBranches(
         self, request: pb.ListBranchesRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.ListBranchesResponse]:
-        now = clock.now_ns()
+        now, chosen = clock.now_ns(), Membership(request.job, request.task)
         kept = (branch for branch in self.parts.branches.all() if not branch.released_ns(now))
-        for branches in in_batches(map(_branch_info, kept)):
+        for branches in in_batches(map(_branch_info, self.parts.branches.of(chosen) if chosen else kept)):
             yield pb.ListBranchesResponse(branches=branches)
+
+    def ListJobs(
+        self, request: pb.ListJobsRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ListJobsResponse]:
+        for jobs in in_batches(map(self._job_info, self.parts.branches.jobs.names())):
+            yield pb.ListJobsResponse(jobs=jobs)
 
     def Tag(self, request: pb.TagRequest, context: grpc.ServicerContext) -> pb.TagResponse:
         check_tag(request.tag)
@@ -71,13 +76,30 @@ class CatalogCalls(CallGroup):
     def ListTags(self, request: pb.ListTagsRequest, context: grpc.ServicerContext) -> pb.ListTagsResponse:
         return pb.ListTagsResponse(tags={tag.decode(): state for tag, state in self.parts.graph.tags.scan()})
 
-    def _log_entry(self, step: Step) -> pb.LogEntry:
-        result = step_result(self.parts.index.execution(step.execution_id), step.status, step.reason)
+    def _job_info(self, name: str) -> pb.JobInfo:
+        records = [branch.record for branch in self.parts.branches.of(Membership(name))]
+        return pb.JobInfo(
+            name=name,
+            branches=len(records),
+            tasks=len({record.task for record in records} - {""}),
+            created_ns=min((record.created_ns for record in records), default=0),
+        )
+
+    def _log_entry(self, step: Step, with_output: bool) -> pb.LogEntry:
+        execution = self.parts.index.execution(step.execution_id)
+        result = step_result(execution, step.status, step.reason)
         result.branch, result.index, result.live = step.branch, step.index, step.live
         action = wire.action_message(replace(step.action, stdin=b""))
         if action.ByteSize() > _MOST_ACTION_BYTES:
             action = pb.Action(tool=action.tool)
-        return pb.LogEntry(kind=step.kind, action=action, result=result, time_ns=step.time_ns)
+        entry = pb.LogEntry(
+            kind=step.kind, action=action, result=result, time_ns=step.time_ns, owner=wire.OWNER[step.owner]
+        )
+        if with_output:
+            entry.stdout = read_output(self.parts.store, execution.stdout, 0, _MOST_OUTPUT_BYTES)
+            entry.stderr = read_output(self.parts.store, execution.stderr, 0, _MOST_OUTPUT_BYTES)
+            entry.output_truncated = max(execution.stdout.size, execution.stderr.size) > _MOST_OUTPUT_BYTES
+        return entry
 
 
 def _branch_info(branch: Branch) -> pb.BranchInfo:
@@ -94,4 +116,6 @@ def _branch_info(branch: Branch) -> pb.BranchInfo:
         released=bool(branch.released_ns(clock.now_ns())),
         inexact=record.inexact,
         created_ns=record.created_ns,
+        job=record.job,
+        task=record.task,
     )

@@ -10,6 +10,7 @@ from typing import IO
 import grpc
 
 from trajcache import wire
+from trajcache.bundle.left_out import LeftOut
 from trajcache.errors import InvalidInput, LimitExceeded, NotFound
 from trajcache.names import StateId
 from trajcache.v1 import trajcache_pb2 as pb
@@ -19,6 +20,7 @@ from trajcached.execution.uploads import Upload
 from trajcached.operations.imports import ImportOrder
 from trajcached.rpc.bridge import Emit
 from trajcached.rpc.messages import CallGroup, host_path, in_batches, taken_result, to_the_last
+from trajcached.tables.jobs import Membership
 from trajfs import blobs, diff, exporting, trees
 from trajfs.objects import Entry
 from trajfs.state import State
@@ -126,7 +128,11 @@ class FileCalls(CallGroup):
                 yield pb.DiffResponse(changes=batch)
 
     def Export(self, request: pb.ExportRequest, context: grpc.ServicerContext) -> Iterator[pb.ExportResponse]:
-        store = self.parts.store
+        store, chosen, left_out = self.parts.store, Membership(request.job, request.task), LeftOut()
+        if chosen and (request.target or request.format not in _HISTORY_FORMATS):
+            raise InvalidInput(
+                "a job or a task takes the place of a target, in bundle, episode, atif or chat"
+            )
         with ExitStack() as cleanup:
             match request.format:
                 case pb.EXPORT_FORMAT_UNSPECIFIED | pb.EXPORT_FORMAT_TAR | pb.EXPORT_FORMAT_OCI:
@@ -141,18 +147,21 @@ class FileCalls(CallGroup):
                     pieces = stream_output(store, execution.stdout if is_stdout else execution.stderr)
                 case number if number in _HISTORY_FORMATS:
                     pieces = self.parts.exporter.export(
-                        request.target,
+                        chosen or request.target,
                         _HISTORY_FORMATS[number],
                         request.rights,
                         context.is_active,
                         tree=request.tree,
                         reconstruct_views=request.reconstruct_views,
+                        left_out=left_out,
                     )
                 case _:
                     raise InvalidInput(f"{request.format} is not an export format")
             for piece in pieces:
                 for at in range(0, len(piece), 2 * wire.PIECE_BYTES):
                     yield pb.ExportResponse(data=piece[at : at + 2 * wire.PIECE_BYTES])
+        if notes := left_out.notes():
+            yield pb.ExportResponse(notes=notes)
 
     @contextmanager
     def _readable(

@@ -15,7 +15,7 @@ OPEN_CALLS = {
     "trajcache.v1.TrajCacheService": (
         "Import Name Lookup BatchLookup Realize Branch Exec Step Pipe Release PutFiles GetFiles Diff Export "
         "Interrupt "
-        "Describe Log ListBranches Tag ListTags GetTools Verify Quarantine Watch"
+        "Describe Log ListBranches ListJobs Tag ListTags GetTools Verify Quarantine Watch"
     ),
     "trajcache.v1.RecordService": "AddRecord RunVerifier ListRecords",
     "trajcache.v1.SpaceService": "Usage Pin ListPins",

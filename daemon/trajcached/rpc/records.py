@@ -1,6 +1,5 @@
 """RecordService."""
 
-import re
 from collections.abc import Iterator
 
 import grpc
@@ -48,7 +47,5 @@ class RecordCalls(CallGroup):
             yield pb.ListRecordsResponse(records=batch)
 
     def _place(self, target: str) -> Place:
-        name, at, step = target.partition("@")
-        if at and not re.fullmatch("[0-9]{1,18}|last|next", step):
-            raise InvalidInput(f"{step[:40]!r} is not a step; give a number, last or next")
-        return Place(self.parts.targets.branch(name).record.id, step)
+        branch, step = self.parts.targets.split(target)
+        return Place(branch.record.id, step)

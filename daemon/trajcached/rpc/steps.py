@@ -5,6 +5,7 @@ from functools import partial
 from itertools import zip_longest
 
 import grpc
+from msgspec.structs import replace
 
 from trajcache import wire
 from trajcache.errors import InvalidInput, LimitExceeded, TrajCacheError
@@ -20,6 +21,7 @@ from trajcached.rpc.bridge import Caller, Emit
 from trajcached.rpc.failures import failure_of
 from trajcached.rpc.messages import CallGroup, reuse_of, step_result, taken_result
 from trajcached.tables.graph import check_tag
+from trajcached.tables.jobs import Membership
 
 _MOST_LOOKUPS = 20_000
 
@@ -161,7 +163,9 @@ class StepCalls(CallGroup):
         parts, target = self.parts, self.parts.targets.resolve(request.target)
         how = (request.count or 1, reuse_of(request.reuse), request.lifetime_seconds)
         if target.point.live_since is None:
-            cohort = parts.rollouts.fork_plain(parts.branches.plan(target.point, *how))
+            cohort = parts.rollouts.fork_plain(
+                parts.branches.plan(target.point, *how, Membership(request.job, request.task))
+            )
         else:
             cohort = caller.wait(lambda: parts.rollouts.fork_live(target, *how, request.accept_inexact))
         prefix, record = cohort.prefix, cohort.first.record
@@ -187,7 +191,8 @@ class StepCalls(CallGroup):
     def _step_of(self, request: pb.ExecRequest) -> tuple[Target, Call]:
         self.refuse_if_stopping()
         target = self.parts.targets.resolve(request.target)
-        return target, self.call_of(request.action, reuse_of(request.reuse) or target.reuse)
+        call = self.call_of(request.action, reuse_of(request.reuse) or target.reuse)
+        return target, replace(call, owner=wire.owner_of(request.owner)) if request.owner else call
 
     def _lookup_step(self, query: pb.StepQuery, room: int) -> pb.LookupResponse:
         parts, target = self.parts, self.parts.targets.resolve(query.target)

@@ -201,7 +201,7 @@ class Retention:
             if branch_id in self._recorded:
                 db.records.forget(change, branch_id)
         if whole_cohort:
-            change.delete(branches.cohorts, family.cohort.first.cohort)
+            branches.delete(change, family.cohort)
             for branch_id in family.rows:
                 change.delete(branches.changed, branch_id.raw)
 

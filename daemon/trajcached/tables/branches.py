@@ -17,6 +17,7 @@ from trajcache.history import BranchRecord, Step
 from trajcache.names import BranchId, StateId
 from trajcached.base import clock
 from trajcached.tables.events import Events
+from trajcached.tables.jobs import NO_MEMBERSHIP, Jobs, Membership
 from trajcached.tables.ledger import Change, Ledger, Table, number_key
 from trajcached.tables.referrers import COHORT_BYTES, Referrer, Referrers
 
@@ -97,6 +98,7 @@ class Branches:
         self.steps: Table[_StepRow] = ledger.table("steps", _StepRow, raw_names=True)
         # The number of the step at which a branch first took an action from a state.
         self.tried: Table[int] = ledger.table("tried", int)
+        self.jobs = Jobs(ledger)
 
     def find(self, branch_id: BranchId) -> Branch | None:
         key = branch_id.raw
@@ -127,7 +129,20 @@ class Branches:
         for _, cohort in self.cohorts.scan():
             yield from self.members(cohort)
 
-    def plan(self, point: ForkPoint, count: int, reuse: Reuse | None, lifetime_seconds: float = 0) -> Cohort:
+    def of(self, chosen: Membership) -> Iterator[Branch]:
+        """The branches of a job, a task or both, released ones included, without the throwaways."""
+        for key in self.jobs.cohorts(self.jobs.resolve(chosen)):
+            if cohort := self.cohorts.get(key):
+                yield from self.members(cohort)
+
+    def plan(
+        self,
+        point: ForkPoint,
+        count: int,
+        reuse: Reuse | None,
+        lifetime_seconds: float = 0,
+        membership: Membership = NO_MEMBERSHIP,
+    ) -> Cohort:
         """New branches, which exist only once they are passed to `add`."""
         if count > MOST_PER_FORK:
             raise LimitExceeded(f"one fork makes at most {MOST_PER_FORK} branches, not {count}")
@@ -146,6 +161,8 @@ class Branches:
             reuse=reuse or (parent.reuse if parent else None),
             inexact=parent.inexact if parent else "",
             expires_ns=now + int(lifetime_seconds * 1e9) if lifetime_seconds else None,
+            job=membership.job or (parent.job if parent else ""),
+            task=membership.task or (parent.task if parent else ""),
         )
         return Cohort(Branch(record, os.urandom(32), point.live_since), count)
 
@@ -167,7 +184,13 @@ class Branches:
         )
         cohort = replace(cohort, first=cohort.first.with_record(sequence=event.sequence))
         change.put(self.cohorts, cohort.first.cohort, cohort)
+        if not cohort.first.throwaway:
+            self.jobs.add(change, cohort.first.cohort, record)
         return cohort
+
+    def delete(self, change: Change, cohort: Cohort) -> None:
+        change.delete(self.cohorts, cohort.first.cohort)
+        self.jobs.delete(change, cohort.first.cohort, cohort.first.record)
 
     def save(self, change: Change, branch: Branch) -> None:
         record = branch.record

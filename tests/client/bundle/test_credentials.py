@@ -17,7 +17,15 @@ SECRET = b"tr0ub4dor/horse+battery"
 
 
 def everything(past, branch):
+    """Every format. With no views, what the steps printed goes into the prompts that chat puts together."""
+    explained = {record.step for record in past.records(branch) if record.kind == "decision"}
     past.step(branch, "a harmless step to train on")
+    for step in past.taken[branch]:
+        if step.index not in explained:
+            past.add(
+                branch, Decision(view="Go." if step.index == 1 else None, reply="On it."), step=step.index
+            )
+    past.add(branch, Decision(view="And now?", reply="Done.", steps=0), step=step.index + 1)
     bundle = past.of(branch, TRAIN)
     return b"".join(b"".join(bundles.convert(bundle, f, reconstruct_views=True)) for f in FORMATS)
 
@@ -239,6 +247,7 @@ def test_a_masked_answer_inside_a_later_view_is_no_target(past):
         past.step(branch, sh("true", env={b"TOKEN": SECRET}))
         past.add(branch, Decision(view=view))
         view = [*view, {"role": "assistant", "content": answer}, {"role": "user", "content": "ok"}]
+    past.add(branch, Decision(view=view, steps=0), step=3)
     (line,) = bundles.to_chat(past.of(branch, TRAIN))
     assert [message["weight"] for message in line["messages"] if "weight" in message] == [0, 1]
     assert [entry["target"] for entry in line["trajcache"]["transitions"]] == [False, True]

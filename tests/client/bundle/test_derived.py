@@ -160,8 +160,8 @@ def test_c6_being_present_is_not_enough_to_be_trained_on(judged):
     bundle = bundles.redact(judged.of(judged.good, TRAIN), nodes=[f"{judged.trunk}/1/decision"])
     targets = [transition.source_node_id for transition in bundles.to_episode(bundle).transitions]
     assert targets == [f"{judged.good}/{step}/decision" for step in (2, 3)]
-    (line,) = bundles.to_chat(bundle)
-    assert [message["weight"] for message in line["messages"] if "weight" in message] == [0, 1, 1, 0]
+    lines = bundles.to_chat(bundle)
+    assert [entry["node_id"] for line in lines for entry in line["trajcache"]["transitions"]] == targets
 
 
 def test_an_episode_needs_views_or_leave_to_reconstruct_them():
@@ -173,20 +173,16 @@ def test_an_episode_needs_views_or_leave_to_reconstruct_them():
 
 def test_a1_each_target_leads_back_to_its_node(judged):
     bundle = judged.whole()
-    decisions = nodes_of(bundle, "decision")
-    lines = list(bundles.to_chat(bundle))
-    assert [len(line["trajcache"]["transitions"]) for line in lines] == [3, 2]
+    turns, lines = Rollouts(bundle).turns, list(bundles.to_chat(bundle))
+    assert [line["trajcache"]["rollout"] for line in lines] == [judged.good] * 3 + [judged.bad] * 2
     for line in lines:
         assert line["trajcache"]["source_trajectory_id"] == bundle.trajectory_id
-        for entry in line["trajcache"]["transitions"]:
-            (call,) = line["messages"][entry["message"]]["tool_calls"]
-            assert (
-                json.loads(call["function"]["arguments"])
-                == decisions[entry["node_id"]].payload["actions"][0]["args"]
-            )
-    steps = bundles.to_atif(bundle, judged.good)["steps"]
+        (entry,) = line["trajcache"]["transitions"]
+        turn = turns[entry["node_id"]]
+        assert [message["content"] for message in line["messages"]] == [turn.view[1], turn.said("message")]
+    steps = [step for step in bundles.to_atif(bundle, judged.good)["steps"] if step["source"] == "agent"]
     assert [step["extra"]["trajcache"]["node_id"] for step in steps] == [
-        entry["node_id"] for entry in lines[0]["trajcache"]["transitions"]
+        line["trajcache"]["transitions"][0]["node_id"] for line in lines[:3]
     ]
 
 
@@ -203,7 +199,7 @@ def test_a2_no_route_widens_rights(judged):
 
 def test_a3_a_mapping_keeps_unlike_things_apart(judged):
     atif = bundles.to_atif(judged.of(judged.bad))
-    about, step = atif["extra"]["trajcache"], atif["steps"][1]
+    about, step = atif["extra"]["trajcache"], atif["steps"][-1]
     assert (
         step["message"] == "I will try."
         and step["observation"]["results"][0]["content"] == "1 failed\n[exit code 1]"
@@ -217,7 +213,7 @@ def test_a3_a_mapping_keeps_unlike_things_apart(judged):
     ]
     assert judgements == ["succeeded", "fail", 0.0]
     kinds = {node.kind for node in imported(atif).nodes}
-    assert kinds == {"branch", "binding", "decision_context", "decision", "observation"}
+    assert kinds == {"branch", "binding", "input", "decision_context", "decision", "observation"}
 
 
 def test_a4_each_lossy_format_says_what_it_drops(judged):
@@ -238,10 +234,10 @@ def test_chat_uses_recorded_prompts_word_for_word_and_splits_where_they_are_rewr
     summary = [{"role": "user", "content": "So far: two steps."}]
     for view in ask, longer, summary:
         past.step(branch, "work", b"out")
-        past.add(branch, Decision(view=view))
+        past.add(branch, Decision(view=view, reply="Summed up." if view is summary else None))
     first, second = bundles.to_chat(past.of(branch, TRAIN))
-    assert first["messages"][:3] == [ask[0], longer[1] | {"weight": 1}, longer[2]]
-    assert [message["role"] for message in second["messages"]] == ["user", "assistant", "tool"]
+    assert first["messages"] == [ask[0], longer[1] | {"weight": 1}]
+    assert [message["role"] for message in second["messages"]] == ["user", "assistant"]
     assert {entry["view"] for line in (first, second) for entry in line["trajcache"]["transitions"]} == {
         "exact"
     }
@@ -255,7 +251,7 @@ def test_a_rollout_gets_its_own_current_rewards_only(judged):
         [reward["value"] for reward in line["trajcache"]["rewards"]]
         for line in bundles.to_chat(judged.whole())
     ]
-    assert rewards == [[0.5, 0.25], [0.0]]
+    assert rewards == [[0.5, 0.25]] * 3 + [[0.0]] * 2
 
 
 def test_atif_holds_one_rollout(judged):
@@ -263,7 +259,9 @@ def test_atif_holds_one_rollout(judged):
         bundles.to_atif(judged.whole())
     atif = bundles.to_atif(judged.whole(), judged.bad)
     assert atif["agent"] == {"name": "h", "version": "2", "model_name": "m1"}
-    assert [step["step_id"] for step in atif["steps"]] == [1, 2]
+    assert [(step["step_id"], step["source"]) for step in atif["steps"]] == list(
+        enumerate(["user", "agent"] * 2, 1)
+    )
 
 
 def test_atif_comes_back_out_as_it_went_in():
@@ -272,9 +270,7 @@ def test_atif_comes_back_out_as_it_went_in():
     for step, original in zip(again["steps"], transcript()["steps"], strict=True):
         assert [step.get(key) for key in kept] == [original.get(key) for key in kept]
     assert again["steps"][0]["timestamp"] == "2027-01-01T08:00:00Z" and "timestamp" not in again["steps"][1]
-    assert again["steps"][2]["observation"]["results"] == [
-        {"source_call_id": c, "content": f"{c}\n"} for c in "ba"
-    ]
+    assert again["steps"][2]["observation"] == transcript()["steps"][2]["observation"]
     one, other = nodes_of(bundle, "observation").values()
     assert other.node_id not in reachable(bundle, one.node_id)
     assert (one.external_parents[0].relation, bundle.bindings["task"]) == ("delegated_to", [UNAVAILABLE])

@@ -247,6 +247,7 @@ def test_p23_a_proposal_that_never_ran_has_no_effect(past):
     branch = past.fork()
     proposal = past.add(branch, Decision(view="v", proposal="rm -rf /"), step=1)
     past.step(branch, "ls")
+    past.add(branch, Decision(view="v", reply="ls"))
     bundle = past.of(branch, TRAIN)
     assert reachable(bundle, proposal) == {proposal, f"{proposal}/proposal"}
     assert nodes_of(bundle)[f"{proposal}/proposal"].status == "not_executed"

@@ -95,8 +95,9 @@ def test_a_judged_tree_leaves_in_every_format(client, branch):
     episode = exported(client, branch, "episode", tree=True, rights=["training"])
     assert len(bundles.validate(episode, source=bundle).document.transitions) == 3
     lines = exported(client, branch, "chat", tree=True, rights=["training"]).splitlines()
-    assert [json.loads(line)["messages"][-1]["content"] for line in lines] == ["done\n"] * 2
-    assert len(json.loads(exported(client, forks[0], "atif"))["steps"]) == 2
+    assert [json.loads(line)["messages"][-1]["content"] for line in lines] == ["Writing."] * 2
+    steps = json.loads(exported(client, forks[0], "atif"))["steps"]
+    assert [step["message"] for step in steps] == ["Go.", "Write it.", "Writing."]
     for format in "episode", "chat":
         with pytest.raises(Refused, match="training right"):
             exported(client, forks[0], format)
@@ -187,10 +188,14 @@ def test_credentials_and_entropy_that_steps_printed_reach_no_export(client, base
     script = "cat machine-id; base64 seed; echo $API_TOKEN $KEY; cat saved; touch $API_TOKEN; echo visible"
     printed = branch.sh(script, **options).stdout.split()
     private = branch.sh("od -An -N16 -tx8 /dev/urandom | tr -d ' ' | tee machine-id").stdout.strip()
+    client.records.add(branch.at(1), Decision(view="Look around.", reply="Looking."))
+    client.records.add(branch.at(2), Decision(reply="And once more."))
     checked = client.records.run_verifier(branch, tool="sh", args={"command": script}, **TESTS, **options)
     assert checked.body.run.stdout.startswith(b"[REDACTED]\n") and len(base64.b64decode(printed[1])) == 32
+    seen = [{"role": "user", "content": b" ".join(printed).decode() + "\n"}]
+    client.records.add(branch, Decision(view=seen, reply="Done.", steps=0))
     for format in "bundle", "episode", "atif", "chat":
-        data = exported(client, branch, format, rights=["training"], reconstruct_views=True)
+        data = exported(client, branch, format, rights=["training"], reconstruct_views=True, on_note=str)
         hidden = [*printed[:2], private, plain.encode(), secret.encode(), kept.encode()]
         assert b"visible\\n" in data and not [value for value in hidden if value in data]
     assert checked.id in bundle_of(client, branch).disclosure.redacted_fields
