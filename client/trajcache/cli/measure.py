@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import get_args
 
@@ -14,7 +15,7 @@ from trajcache.errors import InvalidInput
 from trajcache.measure.density import Density, measure_density
 from trajcache.measure.replay import Replay, Replayer
 from trajcache.measure.workloads import WORKLOADS, synthetic_rollouts, workload_toolbox
-from trajcache.text.display import seconds_text
+from trajcache.text.display import counted, seconds_text
 from trajcache.tools import Toolbox
 from trajcache.trajectories import NotATrajectory, Trajectory, read_trajectories
 
@@ -57,8 +58,8 @@ def measure(
 ) -> None:
     """Estimate what caching would save on your trajectories, or with none, on four synthetic workloads.
 
-    Reads ATIF, OpenAI messages, mini-swe-agent, SWE-agent and OpenHands files. Nothing is run, and no daemon
-    is needed, without --replay. Replayed steps have no network.
+    Reads ATIF, OpenAI messages, mini-swe-agent, SWE-agent, OpenHands, Claude Code and Codex files. Nothing is
+    run, and no daemon is needed, without --replay. Replayed steps have no network.
 
     Examples:
       trajctl measure
@@ -97,20 +98,31 @@ def _read(session: Session, paths: Sequence[Path], toolbox: Toolbox) -> list[Tra
         found = [each for each in path.rglob("*") if each.suffix.lower() in _SUFFIXES and each.is_file()]
         for file in sorted(found) if inside else [path]:
             files.setdefault(Path(os.path.realpath(file)), (file, inside))
-    trajectories, others = [], []
+    by_file: dict[Path, list[Trajectory]] = {}
+    others: dict[Path, NotATrajectory] = {}
     with session.progress("reading") as update:
-        for done, (file, inside) in enumerate(files.values()):
+        for done, (real, (file, _)) in enumerate(files.items()):
             update(file.name, done, len(files))
             try:
-                trajectories += read_trajectories(file, toolbox, outputs=False)
-            except NotATrajectory:
-                if not inside:
-                    raise
-                others.append(file)
-    if not trajectories:
+                by_file[real] = read_trajectories(file, toolbox, outputs=False)
+            except NotATrajectory as error:
+                others[real] = error.with_traceback(None)
+    for part in {part for each in chain(*by_file.values()) for part in each.includes}:
+        by_file.pop(part, None)
+        others.pop(part, None)
+    for real, refusal in others.items():
+        if not files[real][1]:
+            raise refusal
+    if not (trajectories := list(chain(*by_file.values()))):
         raise InvalidInput(f"{paths[0]}: holds no trajectory in a {', '.join(_SUFFIXES)} file")
     if others:
-        session.note(f"passed over {len(others):,} files that are not trajectories, such as {others[0]}")
+        example = files[next(iter(others))][0]
+        session.note(f"passed over {len(others):,} files that are not trajectories, such as {example}")
+    if empty := [each for each in trajectories if not each.calls]:
+        session.note(
+            f"no call that reaches a sandbox was recognized in {counted(len(empty), 'rollout')}, "
+            f"such as {empty[0].source} (read as {empty[0].format})"
+        )
     if len(formats := sorted({each.format for each in trajectories})) > 1:
         session.note(f"read {', '.join(formats)}; a rollout that was saved in two formats counts twice")
     return trajectories

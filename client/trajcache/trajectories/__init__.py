@@ -1,6 +1,6 @@
 """Other programs' records of agent rollouts, read as actions and what they were seen to print.
 
-`formats` finds the calls in each kind of file, and `translate` turns a call into an action.
+`formats` picks the reader that finds the calls in each kind of file, and `translate` turns a call into an action.
 """
 
 from collections.abc import Iterator
@@ -11,14 +11,13 @@ from msgspec import Struct
 
 from trajcache.actions import Action
 from trajcache.errors import InvalidInput
-from trajcache.text.documents import check_values, parse_all, read_bytes
+from trajcache.text.documents import check_values
 from trajcache.tools import Toolbox
-from trajcache.trajectories.formats import FORMATS, read_record, recognize
+from trajcache.trajectories.formats import READERS, recognize
+from trajcache.trajectories.recorded import documents_in
 from trajcache.trajectories.translate import translate
 
 __all__ = ["NotATrajectory", "ToolCall", "Trajectory", "read_trajectories"]
-
-MOST_BYTES = 1 << 30
 
 
 class NotATrajectory(InvalidInput):
@@ -34,12 +33,16 @@ class ToolCall(Struct, frozen=True):
 
 
 class Trajectory(Struct, frozen=True):
-    """One rollout. Rollouts of one task have the same `task`: its id, or else the opening messages."""
+    """One rollout. Rollouts of one task have the same `task`: its id, or else the opening messages.
+
+    `includes` is the other files that hold parts of it, and so are no rollouts of their own.
+    """
 
     source: str
     format: str
     task: str
     calls: list[ToolCall]
+    includes: tuple[Path, ...] = ()
 
 
 def read_trajectories(
@@ -51,29 +54,35 @@ def read_trajectories(
     Outputs are most of a file, so a caller that holds many rollouts can leave them out.
     """
     toolbox = toolbox or Toolbox.load(None)
-    return [_trajectory(record, where, toolbox, outputs) for record, where in _records(path)]
+    found = (_trajectory(record, where, path, toolbox, outputs) for record, where in _records(path))
+    if trajectories := list(filter(None, found)):
+        return trajectories
+    raise NotATrajectory(
+        f"{path}: holds no calls of its own, and is part of another rollout; give that one's file"
+    )
 
 
 def _records(path: Path) -> Iterator[tuple[Any, str]]:
-    records = list(parse_all(read_bytes(path, MOST_BYTES), str(path)))
+    records = documents_in(path)
     if recognize(records):
         records = [records]  # One rollout, with a message or an event on each line.
     elif len(records) == 1 and isinstance(records[0], list) and not recognize(records[0]):
         records = records[0]
     if not any(map(recognize, records)):
-        raise NotATrajectory(f"{path}: holds no trajectory in a known format ({', '.join(FORMATS)})")
+        raise NotATrajectory(f"{path}: holds no trajectory in a known format ({', '.join(READERS)})")
     for number, record in enumerate(records, 1):
         yield record, f"{path}: trajectory {number}" if len(records) > 1 else str(path)
 
 
-def _trajectory(record: Any, where: str, toolbox: Toolbox, outputs: bool) -> Trajectory:
+def _trajectory(record: Any, where: str, path: Path, toolbox: Toolbox, outputs: bool) -> Trajectory | None:
     kind = recognize(record)
     if kind is None:
         raise InvalidInput(f"{where}: not a trajectory in a known format")
-    task, recorded = read_record(kind, record, where)
+    if (rollout := READERS[kind](record, where, path)) is None:
+        return None
     calls = []
-    for number, call in enumerate(recorded, 1):
+    for number, call in enumerate(rollout.calls, 1):
         check_values({"tool": call.tool, "arguments": call.arguments}, f"{where}: call {number}")
-        if action := translate(call.tool, call.arguments, toolbox):
+        if call.was_run and (action := translate(call.tool, call.arguments, toolbox)):
             calls.append(ToolCall(action, call.output if outputs else None, call.exit_code))
-    return Trajectory(where, kind, task, calls)
+    return Trajectory(where, kind, rollout.task, calls, rollout.includes)

@@ -12,22 +12,33 @@ _SHELLS = frozenset(
 )
 _EDITORS = frozenset({"str_replace_editor", "str_replace_based_edit_tool", "file_editor"})
 # Calls that never reach the sandbox, and arguments that only narrate.
-_TALK = frozenset({"finish", "think", "mark_task_complete", "task_tracker", "task_tracking", "todowrite"})
+_TALK = frozenset(
+    {"finish", "think", "mark_task_complete", "task_tracker", "task_tracking", "todowrite", "update_plan"}
+)
+# Spelled exactly, as another agent's `task` may well do something. A subagent's own calls are recorded apart.
+_CLAUDE_CODE_TALK = frozenset(
+    {"Task", "Agent", "AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "Skill", "ToolSearch", "WebSearch"}
+    | {"WebFetch", "TodoRead", "TaskCreate", "TaskUpdate", "TaskGet", "TaskList"}
+)
 _NARRATION = frozenset({"thought", "security_risk", "confirmation_state", "explanation"})
 
 _EDIT = """\
 import sys
-path, old, new, line = sys.argv[1:]
+path, old, new, line = sys.argv[1:5]
 text = open(path, newline="").read()
 if line:
     lines = text.split("\\n")
     lines.insert(int(line), new)
     text = "\\n".join(lines)
-elif text.count(old) == 1:
+elif text.count(old) == 1 or (old in text and sys.argv[5:] == ["all"]):
     text = text.replace(old, new)
 else:
     sys.exit(f"{path}: the old text occurs {text.count(old)} times")
 open(path, "w", newline="").write(text)
+"""
+_GLOB = """\
+import glob, os, sys
+print(*sorted(glob.glob(os.path.join(*sys.argv[1:]), recursive=True)), sep="\\n")
 """
 
 
@@ -39,12 +50,16 @@ def translate(tool: str, arguments: dict[str, Any], toolbox: Toolbox) -> Action 
     }
     action = None
     if defined is None or tool in ("exec", SHELL_TOOL):
-        if tool.lower() in _TALK:
+        if tool.lower() in _TALK or tool in _CLAUDE_CODE_TALK:
             return None
         if tool.lower() in _SHELLS:
             action = _shell(arguments)
         elif tool in _EDITORS:
             action = _editor(arguments)
+        elif tool == "apply_patch" and isinstance(patch := arguments.get("input"), str):
+            action = _program(tool, patch)
+        else:
+            action = _claude_code(tool, arguments)
     return action or Action(tool=tool, args=arguments)
 
 
@@ -72,6 +87,31 @@ def _editor(arguments: dict[str, Any]) -> Action | None:
     if command in ("str_replace", "insert"):
         line = arguments.get("insert_line") if command == "insert" else ""
         new = arguments.get("new_str") or arguments.get("insert_text") or ""
-        words = ("python3", "-c", _EDIT, path, arguments.get("old_str") or "", new, line)
-        return Action(argv=tuple(str(word).encode() for word in words))
+        return _program("python3", "-c", _EDIT, path, arguments.get("old_str") or "", new, line)
     return None
+
+
+def _claude_code(tool: str, arguments: dict[str, Any]) -> Action | None:
+    path, pattern, folder = arguments.get("file_path"), arguments.get("pattern"), arguments.get("path") or "."
+    if tool == "Read" and path:
+        return _editor({"command": "view", "path": path})
+    if tool == "Write" and path:
+        return _editor({"command": "create", "path": path, "file_text": arguments.get("content")})
+    if tool == "Edit" and path:
+        old, new = (arguments.get(name) or "" for name in ("old_string", "new_string"))
+        return _program(
+            "python3", "-c", _EDIT, path, old, new, "", *["all"] * bool(arguments.get("replace_all"))
+        )
+    if tool == "Glob" and pattern:
+        return _program("python3", "-c", _GLOB, folder, pattern)
+    if tool == "Grep" and pattern:
+        options = [{"content": "-H", "count": "-c"}.get(str(arguments.get("output_mode")), "-l")]
+        options += [flag for flag in ("-i", "-n") if arguments.get(flag)]
+        options += [f"{flag}{arguments[flag]}" for flag in ("-A", "-B", "-C") if arguments.get(flag)]
+        options += [f"--include={glob}" for glob in [arguments.get("glob")] if glob]
+        return _program("grep", "-rE", *options, "--", pattern, folder)
+    return None
+
+
+def _program(*words: object) -> Action:
+    return Action(argv=tuple(str(word).encode() for word in words))
