@@ -18,11 +18,12 @@ import msgspec
 from msgspec import Struct
 
 from trajcache.errors import Damaged, LimitExceeded, Refused
+from trajcache.text.display import size_text
 from trajfs import patches
 from trajfs.keyset import KeySet
 from trajfs.objects import FORMAT_VERSION, KEY_BYTES, Entry, Kind, Listing, kind_of
 
-_MAP_BYTES = 4 << 40  # address space only; growing a map would end every open reader
+MAP_BYTES = 4 << 40  # address space only; growing a map would end every open reader
 _SPILL_BYTES = 16 << 20
 _OVERHEAD_BYTES = 64  # so that a batch of tiny objects spills before their keys fill the memory
 # Each may dirty a page of its own, and LMDB never gives back the memory of its largest transaction.
@@ -82,7 +83,7 @@ class Store:
         check_format(folder, may_create=not readonly)
         self.env = lmdb.open(
             str(folder),
-            map_size=_MAP_BYTES,
+            map_size=MAP_BYTES,
             max_dbs=64,
             max_readers=4096,
             mode=0o700,
@@ -172,6 +173,11 @@ class Store:
         try:
             with self.env.begin(write=True) as txn:
                 yield txn
+        except lmdb.MapFullError as error:
+            raise LimitExceeded(
+                f"the store in {self.folder} has reached the {size_text(MAP_BYTES)} that one store can hold; "
+                "free some with `trajctl rm` or `trajctl gc --to`, or use another store"
+            ) from error
         except lmdb.Error as error:
             # LMDB reports a short write as EIO.
             if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EIO)):

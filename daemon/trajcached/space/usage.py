@@ -7,9 +7,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from trajcached.space.holdings import Holdings
+from trajfs.store import MAP_BYTES
 
 _MOST_HEADROOM_BYTES = 2 << 30
 _MOST_FLOOR_BYTES = 64 << 20
+# The rest of LMDB's map is for free pages, and for what is stored while a collection runs.
+_MOST_BUDGET_BYTES = MAP_BYTES * 3 // 4
 
 
 class Usage(Struct, frozen=True):
@@ -61,6 +64,10 @@ class Usage(Struct, frozen=True):
         return self.is_over_budget or self.filesystem_is_full
 
 
+def budget_of(configured: int | None, filesystem_size: int) -> int:
+    return min(configured or filesystem_size // 2, _MOST_BUDGET_BYTES)
+
+
 def measure(db: Holdings) -> Usage:
     """Costs the same whatever the store holds. Safe in any thread."""
     folder, tables = db.store.folder, db.store.table_bytes()
@@ -72,7 +79,7 @@ def measure(db: Holdings) -> Usage:
         anchors=db.mounter.anchor_bytes(),
         caches=sum(_allocated_under(folder / name) for name in ("imports", "scratch")),
         free_pages=max(0, _allocated(folder / "data.mdb") - pages),
-        budget=db.config.disk_budget_bytes or size // 2,
+        budget=budget_of(db.config.disk_budget_bytes, size),
         filesystem_size=size,
         filesystem_free=disk.f_bavail * disk.f_frsize,
     )

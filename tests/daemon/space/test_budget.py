@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
@@ -12,6 +12,9 @@ from tests.daemon.support import count
 from tests.daemons import Daemon
 from tests.support import eventually, require_root
 from trajcache.errors import LimitExceeded
+from trajcached.space.usage import budget_of
+from trajfs.objects import Kind
+from trajfs.store import MAP_BYTES, Store
 
 
 def test_the_daemon_evicts_by_itself_and_its_file_stops_growing(start_rig):
@@ -29,8 +32,31 @@ def test_the_daemon_evicts_by_itself_and_its_file_stops_growing(start_rig):
 
 def test_the_default_budget_is_half_of_the_filesystem(rig):
     disk, usage = os.statvfs(rig.daemon.store), rig.space.usage()
-    assert usage.budget == disk.f_blocks * disk.f_frsize // 2
+    assert usage.budget == budget_of(None, disk.f_blocks * disk.f_frsize)
+    assert budget_of(None, 10**9) == 10**9 // 2
     assert usage.used < usage.limit <= usage.budget
+
+
+@pytest.mark.parametrize("configured", [None, 1 << 50])
+def test_no_budget_reaches_the_end_of_the_map(configured):
+    assert MAP_BYTES // 2 < budget_of(configured, 100 << 40) < MAP_BYTES
+
+
+def test_a_full_map_is_a_clear_error_and_deleting_makes_room(tmp_path, monkeypatch):
+    def put(count):
+        with store.batch() as batch:
+            keys = [b"c" + batch.put(Kind.CHUNK, os.urandom(60_000)) for _ in range(count)]
+            batch.commit()
+        return keys
+
+    monkeypatch.setattr("trajfs.store.MAP_BYTES", 4 << 20)
+    with closing(Store(tmp_path / "store")) as store:
+        first = put(40)
+        with pytest.raises(LimitExceeded, match="that one store can hold; free some"):
+            put(40)
+        store.delete(first)
+        put(1)
+        assert store.has_all(put(40))
 
 
 def test_with_only_protected_data_left_new_work_is_refused_until_some_is_removed(start_rig):
