@@ -94,6 +94,7 @@ OPERATIONS = [
     Operation("log", "steps", "log {s.long}", lambda s, x: s.client.log(s.long),
               "Log", lambda s, x: {"branch": s.long}),
     Operation("branches", "branches", "branches", lambda s, x: s.client.branches(), "ListBranches"),
+    Operation("jobs", FLAT, "jobs", lambda s, x: s.client.jobs(), "ListJobs"),
     Operation("release", FLAT, "release {x}", lambda s, x: s.client.release(x),
               "Release", lambda s, x: {"branches": [x]}, Scene.branch),
     Operation("tag", FLAT, "tag {x} tree", lambda s, x: s.client.tag(x, "tree"),

@@ -41,12 +41,15 @@ def build(
     recorded.add()
 
     rollouts = _rollouts(selection.parts, recorded.current)
+    # A verifier's or the harness's steps may follow the end.
     concluded = {
-        (record.branch, record.step)
+        record.branch
         for record in recorded.current
-        if isinstance(record.body, records.Outcome) and record.body.terminal
+        if isinstance(record.body, records.Outcome)
+        and record.body.terminal
+        and record.step >= steps.last_agent_step.get(record.branch, 0)
     }
-    unconcluded = [part for part in rollouts if (part.branch.id, part.until) not in concluded]
+    unconcluded = [part for part in rollouts if part.branch.id not in concluded]
     running = [p for p in unconcluded if p.branch.released_ns is None or p.until < p.branch.length]
     unbound = _declare_bindings(draft, steps, selection.parts, rollouts, recorded.current)
     draft.omissions["steps whose State View was not recorded"] = len(steps.agent_steps - recorded.viewed)

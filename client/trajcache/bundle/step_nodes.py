@@ -109,6 +109,7 @@ class StepNodes:
         # The last reply that caused no step, by the branch and the step that it comes before.
         self.replies_before: dict[tuple[BranchId, int], str] = {}
         self.agent_steps: set[str] = set()
+        self.last_agent_step: dict[BranchId, int] = {}
         self.tools: set[str] = set()
         self.environments: set[bytes] = set()
         self.totals: Counter[str] = Counter()
@@ -219,6 +220,7 @@ class StepNodes:
         call = {"actions": [action], "step": step.index}
         if step.owner == "agent":
             self.agent_steps.add(decision)
+            self.last_agent_step[step.branch] = step.index
         else:
             call["owner"] = step.owner
         draft.node(decision, "decision", CALLER, "proposed", began, call, sequence=sequence, before=before)

@@ -43,7 +43,11 @@ class RecordCalls(CallGroup):
         self, request: pb.ListRecordsRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.ListRecordsResponse]:
         records = self.parts.records.of(self.parts.targets.branch(request.branch).record.id)
-        for batch in in_batches(map(record_message, records)):
+        known = [field.name for field in pb.Record.DESCRIPTOR.oneofs_by_name["body"].fields]
+        if unknown := [kind for kind in request.kinds if kind not in known]:
+            raise InvalidInput(f"{unknown[0][:40]!r} is not a kind of record; choose from {', '.join(known)}")
+        wanted = (record for record in records if record.kind in (request.kinds or known))
+        for batch in in_batches(map(record_message, wanted)):
             yield pb.ListRecordsResponse(records=batch)
 
     def _place(self, target: str) -> Place:

@@ -60,8 +60,10 @@ class Records:
         response = self._connection.unary("RecordService/RunVerifier", request, pb.RunVerifierResponse)
         return record_of(response.record)
 
-    def list(self, branch: Target) -> builtins.list[Record]:
-        """The branch's own records, oldest first, with those that were superseded."""
-        request = pb.ListRecordsRequest(branch=target_text(branch))
+    def list(self, branch: Target, *, kinds: Sequence[str] = ()) -> builtins.list[Record]:
+        """The branch's own records, oldest first, with those that were superseded. `kinds` picks among them."""
+        request = pb.ListRecordsRequest(
+            branch=target_text(branch), kinds=[kinds] if isinstance(kinds, str) else kinds
+        )
         responses = self._connection.stream("RecordService/ListRecords", request, pb.ListRecordsResponse)
         return [record_of(record) for response in responses for record in response.records]
