@@ -50,6 +50,7 @@ class Step(Struct, frozen=True, array_like=True):
 
     `sequence` is the step's place in the store's event order. `index` counts from the start of the rollout,
     so a branch forked after step 5 numbers its own first step 6. `live` means that processes outlived the step.
+    `lost_processes` marks the first step after the branch lost its processes.
     """
 
     branch: BranchId
@@ -64,6 +65,7 @@ class Step(Struct, frozen=True, array_like=True):
     state: StateId
     live: bool = False
     owner: Owner = "agent"
+    lost_processes: bool = False
 
 
 class BranchRecord(Struct, frozen=True, array_like=True):

@@ -12,6 +12,7 @@ from trajcache.history import Ending
 from trajcache.names import BranchId
 
 Authority = Literal["agent", "runtime", "principal", "external"]
+VerifierPlace = Literal["fork", "beside", "files"]
 VerifierStatus = Literal["pass", "fail", "indeterminate", "error", "invalidated"]
 Timing = Literal["online", "retrospective"]
 
@@ -69,7 +70,11 @@ class Outcome(Struct, frozen=True, omit_defaults=True, tag="outcome"):
 
 
 class VerifierRun(Struct, frozen=True):
-    """A verifier's command and its receipt. The output is kept here, as its branch was thrown away."""
+    """A verifier's command and its receipt. The output is kept here, as its branch was thrown away.
+
+    Its `place` was a full `fork` of the rollout, `beside` the rollout's own processes, or on the `files` of a
+    rollout whose processes were not to be had.
+    """
 
     action: Action
     execution_id: str
@@ -82,6 +87,7 @@ class VerifierRun(Struct, frozen=True):
     fingerprint: bytes
     stdout: bytes
     stderr: bytes
+    place: VerifierPlace = "fork"
 
 
 class VerifierResult(Struct, frozen=True, omit_defaults=True, tag="verifier_result"):

@@ -20,14 +20,16 @@ from trajcached.base.waiting import Admission, FairLimiter, in_thread
 from trajcached.cache.calls import Calls
 from trajcached.cache.database import Database
 from trajcached.cache.remote import Remote
-from trajcached.execution.branch_rollout import PrivateFolder
+from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine, StepHit
 from trajcached.execution.executor import Executor
+from trajcached.execution.private_folder import PrivateFolder
 from trajcached.execution.recorder import Recorder
 from trajcached.fleet.keys import Keys
 from trajcached.fleet.locations import Locations
 from trajcached.host.fingerprint import Fingerprints
 from trajcached.operations.audit import Auditor
+from trajcached.operations.forks import Forks
 from trajcached.operations.imports import Imports
 from trajcached.operations.labels import Labels
 from trajcached.operations.lookups import Lookups
@@ -105,14 +107,17 @@ def assemble(
     step_hits, recipe_hits = Sample[StepHit](config.shadow_rate), Sample[RecipeHit](config.shadow_rate)
     calls, private = Calls(ledger, db.quarantine, config), PrivateFolder(config.store / "private")
     recorder = Recorder(db, fingerprints, remote)
-    executor = Executor(db.graph, calls, recorder, mounter, sandboxes, fingerprints)
-    engine = Engine(db, calls, executor, fingerprints, remote, limiter, admission, step_hits, scratch)
+    containers = Containers(mounter, sandboxes, limits)
+    executor = Executor(db.graph, calls, recorder, containers, fingerprints)
+    engine = Engine(
+        db, calls, executor, containers, fingerprints, remote, limiter, admission, step_hits, scratch
+    )
 
-    targets = Targets(db, remote)
+    rollouts = Rollouts(db, private, engine, executor, containers)
+    targets = Targets(db, remote, rollouts.catch_up)
     recipes = Recipes(db, targets, engine, remote, recipe_hits)
     auditor = Auditor(db, calls, targets, engine, recipes)
-    replayer = Replayer(db, calls, engine, executor)
-    rollouts = Rollouts(db, private, engine, executor, replayer, admission, limits.live_branches)
+    forks = Forks(db, engine, containers, Replayer(db, calls, engine, executor, containers))
     user_mounts = UserMounts(db, calls, mounter, recorder, engine, rollouts, admission, mounts_folder)
 
     book = RecordBook(ledger, db.events, db.branches)
@@ -124,6 +129,7 @@ def assemble(
         records=book,
         calls=calls,
         engine=engine,
+        containers=containers,
         rollouts=rollouts,
         user_mounts=user_mounts,
     )
@@ -156,6 +162,7 @@ def assemble(
         labels=Labels(db, engine),
         recipes=recipes,
         rollouts=rollouts,
+        forks=forks,
         auditor=auditor,
         imports=Imports(db, engine, admission, fingerprints, scratch, limits.import_caps()),
         user_mounts=user_mounts,
@@ -179,7 +186,7 @@ async def _keep_tidy(db: Database, rollouts: Rollouts) -> None:
     while True:
         await trio.sleep(_TIDY_SECONDS)
         try:
-            await rollouts.end_expired()
+            await rollouts.tidy()
             if db.ledger.has_unflushed:
                 await in_thread(flush)
         except TrajCacheError as error:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 @click.option(
     "--lifetime", metavar="TIME", callback=duration_option, help="Release the branches after this long: 2h."
 )
-@click.option("--accept-inexact", is_flag=True, help="Fork a live branch even if its replay may differ.")
+@click.option("--accept-inexact", is_flag=True, help="Replay the steps of processes that cannot be copied.")
+@click.option("--files-only", is_flag=True, help="Leave a live branch's processes out of the forks.")
 @click.option("--job", default="", metavar="NAME", help="The run that the branches are part of.")
 @click.option("--task", default="", metavar="NAME", help="The problem that they work on.")
 def branch(
@@ -31,6 +32,7 @@ def branch(
     reuse: "Reuse | None",
     lifetime: float | None,
     accept_inexact: bool,
+    files_only: bool,
     job: str,
     task: str,
 ) -> int | None:
@@ -48,13 +50,14 @@ def branch(
 
         if siblings[0].isdecimal():
             raise click.UsageError(f"give the number of branches as -n {siblings[0]}")
-        if count is not None or reuse or lifetime is not None or job or task or accept_inexact:
+        if count is not None or reuse or lifetime is not None or job or task or accept_inexact or files_only:
             raise click.UsageError(
                 "sibling recipes give states, not branches, so they take no branch options"
             )
         return realize_siblings(session, target, siblings)
     request = branch_request(target, 1 if count is None else count, reuse, accept_inexact, lifetime)
     request.job, request.task = label_text(job), label_text(task)
+    request.files_only = files_only
     if names_a_recipe(target):
         from trajcache.cli.recipes import realize_aloud
 

@@ -190,12 +190,14 @@ class Client(FileCalls, OtherServices):
         reuse: Reuse | None = None,
         lifetime: float | None = None,
         accept_inexact: bool = False,
+        files_only: bool = False,
         job: str = "",
         task: str = "",
     ) -> Branches[Branch]:
         """Start `n` rollouts, to be released after `lifetime` seconds. A branch passes its history on."""
         request = branch_request(target_text(target), n, reuse, accept_inexact, lifetime)
         request.job, request.task = label_text(job), label_text(task)
+        request.files_only = files_only
         return Branches(self.connection.unary("Branch", request, pb.BranchResponse), self.attach)
 
     def attach(self, branch: Target) -> Branch:

@@ -43,6 +43,7 @@ class Result(_OfState, frozen=True):
     branch: str
     index: int
     live: bool
+    lost_processes: bool
 
     @property
     def ok(self) -> bool:
@@ -232,6 +233,7 @@ def result_of(message: pb.StepResult, stdout: bytes = b"", stderr: bytes = b"") 
         message.branch,
         message.index,
         message.live,
+        message.lost_processes,
     )
 
 

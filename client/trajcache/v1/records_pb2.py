@@ -25,19 +25,19 @@ _sym_db = _symbol_database.Default()
 from trajcache.v1 import trajcache_pb2 as trajcache_dot_v1_dot_trajcache__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atrajcache/v1/records.proto\x12\x0ctrajcache.v1\x1a\x1ctrajcache/v1/trajcache.proto\"\x1e\n\x07\x42inding\x12\x13\n\x0bvalues_json\x18\x01 \x01(\t\"\xda\x02\n\x08\x44\x65\x63ision\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x11\n\tview_json\x18\x02 \x01(\t\x12\x15\n\rreconstructed\x18\x03 \x01(\x08\x12\x19\n\x11runtime_view_json\x18\x04 \x01(\t\x12\x10\n\x08read_set\x18\x05 \x03(\t\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x19\n\x11reasoning_summary\x18\x07 \x01(\t\x12\x15\n\rproposal_json\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65nied\x18\t \x01(\t\x12\x11\n\tcaused_by\x18\n \x03(\t\x12\x12\n\nreply_json\x18\x0b \x01(\t\x12\x12\n\x05steps\x18\x0c \x01(\rH\x00\x88\x01\x01\x12\x11\n\tcontinues\x18\r \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x0e \x03(\r\x12\x11\n\ttoken_ids\x18\x0f \x03(\r\x12\x10\n\x08logprobs\x18\x10 \x03(\x01\x42\x08\n\x06_steps\"\xb4\x01\n\x07Outcome\x12\x0e\n\x06status\x18\x01 \x01(\t\x12*\n\tauthority\x18\x02 \x01(\x0e\x32\x17.trajcache.v1.Authority\x12\x10\n\x08producer\x18\x03 \x01(\t\x12\x10\n\x08terminal\x18\x04 \x01(\x08\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x13\n\x0b\x62udget_json\x18\x06 \x01(\t\x12\x12\n\nvalue_json\x18\x07 \x01(\t\x12\x10\n\x08\x65vidence\x18\x08 \x03(\t\"\xd9\x01\n\x0eVerifierResult\x12\x10\n\x08verifier\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x18\n\x10\x63hecked_property\x18\x03 \x01(\t\x12,\n\x06status\x18\x04 \x01(\x0e\x32\x1c.trajcache.v1.VerifierStatus\x12\x13\n\x0boutput_json\x18\x05 \x01(\t\x12\x10\n\x08\x65vidence\x18\x06 \x03(\t\x12\r\n\x05state\x18\x07 \x01(\t\x12&\n\x03run\x18\x08 \x01(\x0b\x32\x19.trajcache.v1.VerifierRun\"\x88\x02\n\x0bVerifierRun\x12$\n\x06\x61\x63tion\x18\x01 \x01(\x0b\x32\x14.trajcache.v1.Action\x12\x14\n\x0c\x65xecution_id\x18\x02 \x01(\t\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12$\n\x06\x65nding\x18\x04 \x01(\x0e\x32\x14.trajcache.v1.Ending\x12\x12\n\nstarted_ns\x18\x05 \x01(\x03\x12\x13\n\x0b\x64uration_ns\x18\x06 \x01(\x04\x12\x11\n\tnetworked\x18\x07 \x01(\x08\x12\x13\n\x0b\x61rrangement\x18\x08 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\t \x01(\x0c\x12\x0e\n\x06stdout\x18\n \x01(\x0c\x12\x0e\n\x06stderr\x18\x0b \x01(\x0c\"\xc2\x01\n\x06Reward\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nvalue_json\x18\x03 \x01(\t\x12\x0f\n\x07sources\x18\x04 \x03(\t\x12\x10\n\x08producer\x18\x05 \x01(\t\x12\x13\n\x0bsignal_type\x18\x06 \x01(\t\x12\x13\n\x0b\x61ggregation\x18\x07 \x01(\t\x12$\n\x06timing\x18\x08 \x01(\x0e\x32\x14.trajcache.v1.Timing\x12\x10\n\x08per_step\x18\t \x01(\x08\"\xd2\x02\n\x06Record\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x62ranch\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\x10\n\x08sequence\x18\x04 \x01(\x04\x12\x0f\n\x07time_ns\x18\x05 \x01(\x03\x12\x12\n\nsupersedes\x18\x06 \x01(\t\x12(\n\x07\x62inding\x18\x07 \x01(\x0b\x32\x15.trajcache.v1.BindingH\x00\x12*\n\x08\x64\x65\x63ision\x18\x08 \x01(\x0b\x32\x16.trajcache.v1.DecisionH\x00\x12(\n\x07outcome\x18\t \x01(\x0b\x32\x15.trajcache.v1.OutcomeH\x00\x12\x37\n\x0fverifier_result\x18\n \x01(\x0b\x32\x1c.trajcache.v1.VerifierResultH\x00\x12&\n\x06reward\x18\x0b \x01(\x0b\x32\x14.trajcache.v1.RewardH\x00\x42\x06\n\x04\x62ody\"H\n\x10\x41\x64\x64RecordRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12$\n\x06record\x18\x02 \x01(\x0b\x32\x14.trajcache.v1.Record\"9\n\x11\x41\x64\x64RecordResponse\x12$\n\x06record\x18\x01 \x01(\x0b\x32\x14.trajcache.v1.Record\"\x9b\x01\n\x12RunVerifierRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12$\n\x06\x61\x63tion\x18\x02 \x01(\x0b\x32\x14.trajcache.v1.Action\x12\x10\n\x08verifier\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x18\n\x10\x63hecked_property\x18\x05 \x01(\t\x12\x12\n\nsupersedes\x18\x06 \x01(\t\";\n\x13RunVerifierResponse\x12$\n\x06record\x18\x01 \x01(\x0b\x32\x14.trajcache.v1.Record\"3\n\x12ListRecordsRequest\x12\x0e\n\x06\x62ranch\x18\x01 \x01(\t\x12\r\n\x05kinds\x18\x02 \x03(\t\"<\n\x13ListRecordsResponse\x12%\n\x07records\x18\x01 \x03(\x0b\x32\x14.trajcache.v1.Record*\x83\x01\n\tAuthority\x12\x19\n\x15\x41UTHORITY_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x41UTHORITY_AGENT\x10\x01\x12\x15\n\x11\x41UTHORITY_RUNTIME\x10\x02\x12\x17\n\x13\x41UTHORITY_PRINCIPAL\x10\x03\x12\x16\n\x12\x41UTHORITY_EXTERNAL\x10\x04*\xc4\x01\n\x0eVerifierStatus\x12\x1f\n\x1bVERIFIER_STATUS_UNSPECIFIED\x10\x00\x12\x18\n\x14VERIFIER_STATUS_PASS\x10\x01\x12\x18\n\x14VERIFIER_STATUS_FAIL\x10\x02\x12!\n\x1dVERIFIER_STATUS_INDETERMINATE\x10\x03\x12\x19\n\x15VERIFIER_STATUS_ERROR\x10\x04\x12\x1f\n\x1bVERIFIER_STATUS_INVALIDATED\x10\x05*M\n\x06Timing\x12\x16\n\x12TIMING_UNSPECIFIED\x10\x00\x12\x11\n\rTIMING_ONLINE\x10\x01\x12\x18\n\x14TIMING_RETROSPECTIVE\x10\x02\x32\x87\x02\n\rRecordService\x12L\n\tAddRecord\x12\x1e.trajcache.v1.AddRecordRequest\x1a\x1f.trajcache.v1.AddRecordResponse\x12R\n\x0bRunVerifier\x12 .trajcache.v1.RunVerifierRequest\x1a!.trajcache.v1.RunVerifierResponse\x12T\n\x0bListRecords\x12 .trajcache.v1.ListRecordsRequest\x1a!.trajcache.v1.ListRecordsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atrajcache/v1/records.proto\x12\x0ctrajcache.v1\x1a\x1ctrajcache/v1/trajcache.proto\"\x1e\n\x07\x42inding\x12\x13\n\x0bvalues_json\x18\x01 \x01(\t\"\xda\x02\n\x08\x44\x65\x63ision\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x11\n\tview_json\x18\x02 \x01(\t\x12\x15\n\rreconstructed\x18\x03 \x01(\x08\x12\x19\n\x11runtime_view_json\x18\x04 \x01(\t\x12\x10\n\x08read_set\x18\x05 \x03(\t\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x19\n\x11reasoning_summary\x18\x07 \x01(\t\x12\x15\n\rproposal_json\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65nied\x18\t \x01(\t\x12\x11\n\tcaused_by\x18\n \x03(\t\x12\x12\n\nreply_json\x18\x0b \x01(\t\x12\x12\n\x05steps\x18\x0c \x01(\rH\x00\x88\x01\x01\x12\x11\n\tcontinues\x18\r \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x0e \x03(\r\x12\x11\n\ttoken_ids\x18\x0f \x03(\r\x12\x10\n\x08logprobs\x18\x10 \x03(\x01\x42\x08\n\x06_steps\"\xb4\x01\n\x07Outcome\x12\x0e\n\x06status\x18\x01 \x01(\t\x12*\n\tauthority\x18\x02 \x01(\x0e\x32\x17.trajcache.v1.Authority\x12\x10\n\x08producer\x18\x03 \x01(\t\x12\x10\n\x08terminal\x18\x04 \x01(\x08\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x13\n\x0b\x62udget_json\x18\x06 \x01(\t\x12\x12\n\nvalue_json\x18\x07 \x01(\t\x12\x10\n\x08\x65vidence\x18\x08 \x03(\t\"\xd9\x01\n\x0eVerifierResult\x12\x10\n\x08verifier\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x18\n\x10\x63hecked_property\x18\x03 \x01(\t\x12,\n\x06status\x18\x04 \x01(\x0e\x32\x1c.trajcache.v1.VerifierStatus\x12\x13\n\x0boutput_json\x18\x05 \x01(\t\x12\x10\n\x08\x65vidence\x18\x06 \x03(\t\x12\r\n\x05state\x18\x07 \x01(\t\x12&\n\x03run\x18\x08 \x01(\x0b\x32\x19.trajcache.v1.VerifierRun\"\x97\x02\n\x0bVerifierRun\x12$\n\x06\x61\x63tion\x18\x01 \x01(\x0b\x32\x14.trajcache.v1.Action\x12\x14\n\x0c\x65xecution_id\x18\x02 \x01(\t\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12$\n\x06\x65nding\x18\x04 \x01(\x0e\x32\x14.trajcache.v1.Ending\x12\x12\n\nstarted_ns\x18\x05 \x01(\x03\x12\x13\n\x0b\x64uration_ns\x18\x06 \x01(\x04\x12\x11\n\tnetworked\x18\x07 \x01(\x08\x12\x13\n\x0b\x61rrangement\x18\x08 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\t \x01(\x0c\x12\x0e\n\x06stdout\x18\n \x01(\x0c\x12\x0e\n\x06stderr\x18\x0b \x01(\x0c\x12\r\n\x05place\x18\x0c \x01(\t\"\xc2\x01\n\x06Reward\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nvalue_json\x18\x03 \x01(\t\x12\x0f\n\x07sources\x18\x04 \x03(\t\x12\x10\n\x08producer\x18\x05 \x01(\t\x12\x13\n\x0bsignal_type\x18\x06 \x01(\t\x12\x13\n\x0b\x61ggregation\x18\x07 \x01(\t\x12$\n\x06timing\x18\x08 \x01(\x0e\x32\x14.trajcache.v1.Timing\x12\x10\n\x08per_step\x18\t \x01(\x08\"\xd2\x02\n\x06Record\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x62ranch\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\x10\n\x08sequence\x18\x04 \x01(\x04\x12\x0f\n\x07time_ns\x18\x05 \x01(\x03\x12\x12\n\nsupersedes\x18\x06 \x01(\t\x12(\n\x07\x62inding\x18\x07 \x01(\x0b\x32\x15.trajcache.v1.BindingH\x00\x12*\n\x08\x64\x65\x63ision\x18\x08 \x01(\x0b\x32\x16.trajcache.v1.DecisionH\x00\x12(\n\x07outcome\x18\t \x01(\x0b\x32\x15.trajcache.v1.OutcomeH\x00\x12\x37\n\x0fverifier_result\x18\n \x01(\x0b\x32\x1c.trajcache.v1.VerifierResultH\x00\x12&\n\x06reward\x18\x0b \x01(\x0b\x32\x14.trajcache.v1.RewardH\x00\x42\x06\n\x04\x62ody\"H\n\x10\x41\x64\x64RecordRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12$\n\x06record\x18\x02 \x01(\x0b\x32\x14.trajcache.v1.Record\"9\n\x11\x41\x64\x64RecordResponse\x12$\n\x06record\x18\x01 \x01(\x0b\x32\x14.trajcache.v1.Record\"\x9b\x01\n\x12RunVerifierRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12$\n\x06\x61\x63tion\x18\x02 \x01(\x0b\x32\x14.trajcache.v1.Action\x12\x10\n\x08verifier\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x18\n\x10\x63hecked_property\x18\x05 \x01(\t\x12\x12\n\nsupersedes\x18\x06 \x01(\t\";\n\x13RunVerifierResponse\x12$\n\x06record\x18\x01 \x01(\x0b\x32\x14.trajcache.v1.Record\"3\n\x12ListRecordsRequest\x12\x0e\n\x06\x62ranch\x18\x01 \x01(\t\x12\r\n\x05kinds\x18\x02 \x03(\t\"<\n\x13ListRecordsResponse\x12%\n\x07records\x18\x01 \x03(\x0b\x32\x14.trajcache.v1.Record*\x83\x01\n\tAuthority\x12\x19\n\x15\x41UTHORITY_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x41UTHORITY_AGENT\x10\x01\x12\x15\n\x11\x41UTHORITY_RUNTIME\x10\x02\x12\x17\n\x13\x41UTHORITY_PRINCIPAL\x10\x03\x12\x16\n\x12\x41UTHORITY_EXTERNAL\x10\x04*\xc4\x01\n\x0eVerifierStatus\x12\x1f\n\x1bVERIFIER_STATUS_UNSPECIFIED\x10\x00\x12\x18\n\x14VERIFIER_STATUS_PASS\x10\x01\x12\x18\n\x14VERIFIER_STATUS_FAIL\x10\x02\x12!\n\x1dVERIFIER_STATUS_INDETERMINATE\x10\x03\x12\x19\n\x15VERIFIER_STATUS_ERROR\x10\x04\x12\x1f\n\x1bVERIFIER_STATUS_INVALIDATED\x10\x05*M\n\x06Timing\x12\x16\n\x12TIMING_UNSPECIFIED\x10\x00\x12\x11\n\rTIMING_ONLINE\x10\x01\x12\x18\n\x14TIMING_RETROSPECTIVE\x10\x02\x32\x87\x02\n\rRecordService\x12L\n\tAddRecord\x12\x1e.trajcache.v1.AddRecordRequest\x1a\x1f.trajcache.v1.AddRecordResponse\x12R\n\x0bRunVerifier\x12 .trajcache.v1.RunVerifierRequest\x1a!.trajcache.v1.RunVerifierResponse\x12T\n\x0bListRecords\x12 .trajcache.v1.ListRecordsRequest\x1a!.trajcache.v1.ListRecordsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'trajcache.v1.records_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_AUTHORITY']._serialized_start=2131
-  _globals['_AUTHORITY']._serialized_end=2262
-  _globals['_VERIFIERSTATUS']._serialized_start=2265
-  _globals['_VERIFIERSTATUS']._serialized_end=2461
-  _globals['_TIMING']._serialized_start=2463
-  _globals['_TIMING']._serialized_end=2540
+  _globals['_AUTHORITY']._serialized_start=2146
+  _globals['_AUTHORITY']._serialized_end=2277
+  _globals['_VERIFIERSTATUS']._serialized_start=2280
+  _globals['_VERIFIERSTATUS']._serialized_end=2476
+  _globals['_TIMING']._serialized_start=2478
+  _globals['_TIMING']._serialized_end=2555
   _globals['_BINDING']._serialized_start=74
   _globals['_BINDING']._serialized_end=104
   _globals['_DECISION']._serialized_start=107
@@ -47,23 +47,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VERIFIERRESULT']._serialized_start=639
   _globals['_VERIFIERRESULT']._serialized_end=856
   _globals['_VERIFIERRUN']._serialized_start=859
-  _globals['_VERIFIERRUN']._serialized_end=1123
-  _globals['_REWARD']._serialized_start=1126
-  _globals['_REWARD']._serialized_end=1320
-  _globals['_RECORD']._serialized_start=1323
-  _globals['_RECORD']._serialized_end=1661
-  _globals['_ADDRECORDREQUEST']._serialized_start=1663
-  _globals['_ADDRECORDREQUEST']._serialized_end=1735
-  _globals['_ADDRECORDRESPONSE']._serialized_start=1737
-  _globals['_ADDRECORDRESPONSE']._serialized_end=1794
-  _globals['_RUNVERIFIERREQUEST']._serialized_start=1797
-  _globals['_RUNVERIFIERREQUEST']._serialized_end=1952
-  _globals['_RUNVERIFIERRESPONSE']._serialized_start=1954
-  _globals['_RUNVERIFIERRESPONSE']._serialized_end=2013
-  _globals['_LISTRECORDSREQUEST']._serialized_start=2015
-  _globals['_LISTRECORDSREQUEST']._serialized_end=2066
-  _globals['_LISTRECORDSRESPONSE']._serialized_start=2068
-  _globals['_LISTRECORDSRESPONSE']._serialized_end=2128
-  _globals['_RECORDSERVICE']._serialized_start=2543
-  _globals['_RECORDSERVICE']._serialized_end=2806
+  _globals['_VERIFIERRUN']._serialized_end=1138
+  _globals['_REWARD']._serialized_start=1141
+  _globals['_REWARD']._serialized_end=1335
+  _globals['_RECORD']._serialized_start=1338
+  _globals['_RECORD']._serialized_end=1676
+  _globals['_ADDRECORDREQUEST']._serialized_start=1678
+  _globals['_ADDRECORDREQUEST']._serialized_end=1750
+  _globals['_ADDRECORDRESPONSE']._serialized_start=1752
+  _globals['_ADDRECORDRESPONSE']._serialized_end=1809
+  _globals['_RUNVERIFIERREQUEST']._serialized_start=1812
+  _globals['_RUNVERIFIERREQUEST']._serialized_end=1967
+  _globals['_RUNVERIFIERRESPONSE']._serialized_start=1969
+  _globals['_RUNVERIFIERRESPONSE']._serialized_end=2028
+  _globals['_LISTRECORDSREQUEST']._serialized_start=2030
+  _globals['_LISTRECORDSREQUEST']._serialized_end=2081
+  _globals['_LISTRECORDSRESPONSE']._serialized_start=2083
+  _globals['_LISTRECORDSRESPONSE']._serialized_end=2143
+  _globals['_RECORDSERVICE']._serialized_start=2558
+  _globals['_RECORDSERVICE']._serialized_end=2821
 # @@protoc_insertion_point(module_scope)

@@ -342,6 +342,7 @@ class VerifierRun(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
     execution_id: _builtins.str
     exit_code: _builtins.int
     ending: _trajcache_pb2.Ending.ValueType
@@ -356,6 +357,10 @@ class VerifierRun(_message.Message):
     stdout: _builtins.bytes
     """Up to 1 MiB of each, from the start and the end, with credentials and entropy masked."""
     stderr: _builtins.bytes
+    place: _builtins.str
+    """Where it ran: "fork", in a full copy of the rollout; "beside", among the rollout's own processes;
+    or "files", on the files of a rollout whose processes were not to be had.
+    """
     @_builtins.property
     def action(self) -> _trajcache_pb2.Action: ...
     def __init__(
@@ -372,10 +377,11 @@ class VerifierRun(_message.Message):
         fingerprint: _builtins.bytes = ...,
         stdout: _builtins.bytes = ...,
         stderr: _builtins.bytes = ...,
+        place: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "arrangement", b"arrangement", "duration_ns", b"duration_ns", "ending", b"ending", "execution_id", b"execution_id", "exit_code", b"exit_code", "fingerprint", b"fingerprint", "networked", b"networked", "started_ns", b"started_ns", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "arrangement", b"arrangement", "duration_ns", b"duration_ns", "ending", b"ending", "execution_id", b"execution_id", "exit_code", b"exit_code", "fingerprint", b"fingerprint", "networked", b"networked", "place", b"place", "started_ns", b"started_ns", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -395,6 +395,7 @@ class StepResult(_message.Message):
     BRANCH_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     LIVE_FIELD_NUMBER: _builtins.int
+    LOST_PROCESSES_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     content: _builtins.str
     status: Global___Status.ValueType
@@ -411,6 +412,8 @@ class StepResult(_message.Message):
     index: _builtins.int
     live: _builtins.bool
     """Processes are still running, so the branch's next step runs beside them, uncached."""
+    lost_processes: _builtins.bool
+    """The branch lost its processes before this step, and went on from its files. `reason` has the cause."""
     def __init__(
         self,
         *,
@@ -425,10 +428,11 @@ class StepResult(_message.Message):
         branch: _builtins.str = ...,
         index: _builtins.int = ...,
         live: _builtins.bool = ...,
+        lost_processes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "content", b"content", "duration_ns", b"duration_ns", "ending", b"ending", "execution_id", b"execution_id", "exit_code", b"exit_code", "index", b"index", "live", b"live", "reason", b"reason", "state", b"state", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "content", b"content", "duration_ns", b"duration_ns", "ending", b"ending", "execution_id", b"execution_id", "exit_code", b"exit_code", "index", b"index", "live", b"live", "lost_processes", b"lost_processes", "reason", b"reason", "state", b"state", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -903,6 +907,7 @@ class BranchRequest(_message.Message):
     ACCEPT_INEXACT_FIELD_NUMBER: _builtins.int
     LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
     PREFIX_ONLY_FIELD_NUMBER: _builtins.int
+    FILES_ONLY_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     target: _builtins.str
@@ -912,11 +917,13 @@ class BranchRequest(_message.Message):
     reuse: Global___Reuse.ValueType
     """Unspecified inherits from a forked branch."""
     accept_inexact: _builtins.bool
-    """Fork a live branch even if the replay differs or repeats a networked step. The forks are marked."""
+    """If a live branch's processes cannot be copied, start them again by replaying its steps. The forks are marked."""
     lifetime_seconds: _builtins.float
     """Release the branches after this long. 0 means never."""
     prefix_only: _builtins.bool
     """Leave `branches` empty in the reply, and work the ids out from `prefix`."""
+    files_only: _builtins.bool
+    """Leave a live branch's processes out. The forks have its files and its history."""
     job: _builtins.str
     """The run that the branches are part of, and the problem that they work on: up to 400 bytes each.
     Empty inherits from a forked branch.
@@ -931,12 +938,13 @@ class BranchRequest(_message.Message):
         accept_inexact: _builtins.bool = ...,
         lifetime_seconds: _builtins.float = ...,
         prefix_only: _builtins.bool = ...,
+        files_only: _builtins.bool = ...,
         job: _builtins.str = ...,
         task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept_inexact", b"accept_inexact", "count", b"count", "job", b"job", "lifetime_seconds", b"lifetime_seconds", "prefix_only", b"prefix_only", "reuse", b"reuse", "target", b"target", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept_inexact", b"accept_inexact", "count", b"count", "files_only", b"files_only", "job", b"job", "lifetime_seconds", b"lifetime_seconds", "prefix_only", b"prefix_only", "reuse", b"reuse", "target", b"target", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

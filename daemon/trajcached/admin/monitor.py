@@ -59,7 +59,7 @@ class Monitor:
             running_steps=self._limiter.running,
             queued_steps=self._limiter.queued,
             step_callers=db.engine.flights.callers,
-            live_branches=len(db.rollouts.containers),
+            live_branches=len(db.containers.live()),
             mounts=len(db.user_mounts.by_path),
             quarantined_tools=len(db.quarantine.toolbox.distrusted),
             disk=self._disk(),

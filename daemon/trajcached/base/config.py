@@ -32,6 +32,8 @@ class DaemonLimits(Struct, frozen=True):
     output_bytes: Positive = 1 << 30
     running_steps: Positive = field(default_factory=lambda: max(16, 4 * len(os.sched_getaffinity(0))))
     live_branches: Positive = 512
+    idle_mounts: Annotated[int, Meta(ge=0, le=2**62)] = 256
+    idle_sandboxes: Annotated[int, Meta(ge=0, le=2**62)] = 32
     recipe_steps: Positive = 100_000
     import_entries: Positive = _IMPORT.entries
     import_bytes: Positive = _IMPORT.data_bytes

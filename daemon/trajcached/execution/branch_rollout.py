@@ -1,13 +1,10 @@
 """A rollout that is a branch: each step lands in its durable history."""
 
-from pathlib import Path
-
-import msgspec
 from msgspec.structs import replace
 
-from trajcache.errors import LimitExceeded
 from trajcache.history import Step
-from trajcache.names import BranchId
+from trajcached.base import clock
+from trajcached.execution.private_folder import PrivateFolder
 from trajcached.execution.rollout import Rollout, StepOutcome
 from trajcached.tables.branches import Branch, Branches, Cohort
 from trajcached.tables.events import Events
@@ -15,39 +12,9 @@ from trajcached.tables.graph import Graph
 from trajcached.tables.ledger import Change
 from trajfs.mounts import PrivateFiles
 
-_BEFORE_LIVE = ".before-live"
-_decode = msgspec.msgpack.Decoder(PrivateFiles).decode
-
-
-class PrivateFolder:
-    """Each branch's writes into entropy regions. They are kept apart, so that nothing can share them."""
-
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        self._folder = folder
-
-    def read(self, branch: Branch) -> PrivateFiles:
-        return _decode((self._folder / branch.record.id).read_bytes()) if branch.has_private else ()
-
-    def read_before_live(self, branch_id: BranchId) -> PrivateFiles:
-        """The writes as they were before the branch's processes started, which is where a replay begins."""
-        path = self._folder / f"{branch_id}{_BEFORE_LIVE}"
-        return _decode(path.read_bytes()) if path.exists() else ()
-
-    def write(self, branch_id: BranchId, files: PrivateFiles, suffix: str = "") -> None:
-        draft = self._folder / f"{branch_id}.new"
-        try:
-            draft.write_bytes(msgspec.msgpack.encode(files))
-        except OSError as error:
-            raise LimitExceeded(f"cannot write to {self._folder}: {error.strerror}") from error
-        draft.rename(self._folder / f"{branch_id}{suffix}")
-
 
 class BranchRollout(Rollout):
-    """`unborn` is the cohort of a throwaway branch, which is stored only if it takes its step.
-
-    Judging needs only `has_private`. Whoever executes a step sets `private` first, because it may be large.
-    """
+    """`unborn` is the cohort of a throwaway branch, which is stored only if it takes its step."""
 
     def __init__(
         self,
@@ -61,8 +28,18 @@ class BranchRollout(Rollout):
         super().__init__(graph, events, branch.record.head, "branch", branch.seed)
         self._branches, self._private_folder, self._unborn = branches, private_folder, unborn
         self.branch = branch
-        self.group = branch.cohort
-        self.keeps_processes = not branch.throwaway
+        self.key, self.group = branch.record.id, branch.cohort
+        self.keeps_processes = self.keeps_container = not branch.throwaway
+
+    @property
+    def is_live(self) -> bool:
+        return self.branch.live_since is not None
+
+    @property
+    def private(self) -> PrivateFiles:
+        if self.has_private and not self._private:
+            self._private = self._private_folder.read(self.branch)
+        return self._private
 
     @property
     def has_private(self) -> bool:
@@ -71,13 +48,14 @@ class BranchRollout(Rollout):
     def has_tried(self, action_digest: bytes) -> bool:
         return self._branches.has_tried(self.branch, action_digest)
 
-    def advance(self, change: Change, outcome: StepOutcome) -> None:
+    def advance(self, change: Change, outcome: StepOutcome) -> StepOutcome:
         branch = self._branches.add(change, self._unborn).first if self._unborn else self.branch
         record = branch.record
-        if outcome.live and branch.live_since is None and branch.has_private:
-            self._private_folder.write(record.id, self.private, _BEFORE_LIVE)
-        if outcome.private not in (None, self.private) and not branch.throwaway:
-            self._private_folder.write(record.id, outcome.private or ())
+        if branch.lost and outcome.kind != "commit":
+            news = f"the branch lost its processes ({branch.lost}), and went on from its files"
+            outcome = replace(outcome, reason=f"{news}; {outcome.reason}", lost_processes=True)
+            branch = replace(branch, lost="")
+        if outcome.private is not None and not branch.throwaway:
             branch = replace(branch, has_private=True)
         event = self._announce(change, outcome, record.id)
         step = Step(
@@ -92,9 +70,30 @@ class BranchRollout(Rollout):
             outcome.execution.id,
             outcome.execution.state,
             outcome.live,
+            outcome.owner,
+            outcome.lost_processes,
         )
         advanced = self._branches.append(change, branch, step, outcome.action_digest)
         change.afterwards(lambda: self._become(advanced))
+        return outcome
+
+    def keep_private(self, files: PrivateFiles) -> None:
+        if not self.branch.throwaway:
+            self._private_folder.write(self.branch.record.id, files)
+
+    def release(self, change: Change) -> None:
+        if not self.branch.released_ns(clock.now_ns()):
+            event = self._events.emit(change, "released", branch=self.branch.record.id)
+            self._save(change, self.branch.with_record(released_ns=event.time_ns))
+
+    def note_no_processes(self, change: Change, lost: str) -> None:
+        self._save(change, replace(self.branch, live_since=None, lost=lost))
+        if lost and not self.branch.released_ns(clock.now_ns()):
+            self._events.emit(change, "lost", branch=self.branch.record.id, cause=lost)
+
+    def _save(self, change: Change, branch: Branch) -> None:
+        self._branches.save(change, branch)
+        change.afterwards(lambda: self._become(branch))
 
     def _become(self, branch: Branch) -> None:
         self.branch, self._unborn = branch, None

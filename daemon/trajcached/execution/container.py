@@ -1,41 +1,98 @@
-"""A state, mounted, with the sandbox that runs on it."""
+"""A rollout's mount, and the sandbox that runs on it."""
 
 import posixpath
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from trajcache.actions import Limits
 from trajcached.base.waiting import Stop
 from trajcached.cache.calls import Call
+from trajcached.cache.outputs import Transcript
 from trajcached.sandbox import Command, Finish, Sandbox, Sandboxes
-from trajfs.mounts import Mount
-from trajfs.state import RunConfig
+from trajfs.mounts import Mount, PrivateFiles, Snapshot
+from trajfs.state import State
+from trajfs.store import Batch
 
 # Without their first letter, which Go and Node write in lower case.
 _FULL_DISK_COMPLAINTS = (b"o space left on device", b"isk quota exceeded")
 _LONGEST_COMPLAINT = max(map(len, _FULL_DISK_COMPLAINTS))
+_BEYOND_A_QUICK_STEP = 8 << 30
+
+
+class Running:
+    """A command, from just before it starts until its step has landed or been dropped.
+
+    `had_company` says that something else used the container meanwhile.
+    """
+
+    def __init__(self, call: Call, transcript: Transcript, sandbox: Sandbox) -> None:
+        self.call, self.transcript, self.sandbox = call, transcript, sandbox
+        self.interruption = Stop()
+        self.had_company = False
 
 
 class Container:
-    """Lasts for one step, or for as long as that step's processes do. Every method blocks."""
+    """Every method blocks. All but `run` and `interrupt` are called under the lock of its rollout.
 
-    def __init__(self, mount: Mount, config: RunConfig, sandboxes: Sandboxes) -> None:
+    While it is neither live nor running a command, its mount holds exactly `mount.settled` and `private`.
+    """
+
+    def __init__(self, mount: Mount, private: PrivateFiles, sandboxes: Sandboxes) -> None:
         self.mount = mount
-        self._config = config
+        self.private = private
         self._sandboxes = sandboxes
         self._sandbox: Sandbox | None = None
-        # By action digest. They are kept nowhere else, and a fork needs them to replay.
+        self.running: set[Running] = set()
+        # Whether there were processes when it was last stored.
+        self.is_live = False
+        # What its processes were given, by action digest. They are kept nowhere else, and a replay needs them.
         self.secrets: dict[bytes, Mapping[str, bytes]] = {}
 
-    def run(
-        self,
-        call: Call,
-        limits: Limits,
-        on_output: Callable[[int, bytes], None],
-        stop: Stop,
-        interruption: Stop,
-    ) -> Finish:
-        """Either `stop` or `interruption` ends the command. After `stop`, no one wants its result."""
-        action, config = call.action, self._config
+    @property
+    def has_sandbox(self) -> bool:
+        return self._sandbox is not None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether its files may be ahead of what is stored."""
+        return self.is_live or bool(self.running)
+
+    @property
+    def fault(self) -> str:
+        """Why it cannot be used any more, if it cannot."""
+        return ""
+
+    def move(self, state: State) -> bool:
+        """Make an idle container hold another state, if that can be done."""
+        return self.mount.settled.id == state.id
+
+    def begin(self, call: Call, transcript: Transcript) -> Running:
+        """The caller removes the command from `running`."""
+        if self._sandbox is None:
+            self._sandbox = self._sandboxes.open(self.mount.path, self.mount.settled.config.kind)
+        command = Running(call, transcript, self._sandbox)
+        # Any process can print what another was given.
+        for secrets in self.secrets.values():
+            transcript.mask(secrets.values())
+        if call.secrets:
+            self.secrets[call.digest] = call.secrets
+            for other in self.running:
+                other.transcript.mask(call.secrets.values())
+        command.had_company = self.disturb()
+        self.running.add(command)
+        return command
+
+    def disturb(self) -> bool:
+        """Note that the running commands are not alone, and say whether there are any."""
+        for command in self.running:
+            command.had_company = True
+        return bool(self.running)
+
+    def run(self, running: Running, limits: Limits, stop: Stop) -> Finish:
+        """Either `stop` or an interruption ends the command. After `stop`, no one wants its result."""
+        call, sandbox, config = running.call, running.sandbox, self.mount.settled.config
+        action = call.action
         secrets = {name.encode(): value for name, value in call.secrets.items()}
         command = Command(
             call.invocation.argv,
@@ -47,16 +104,65 @@ class Container:
             action.merge_stderr,
             limits,
         )
-        if secrets:
-            self.secrets[call.digest] = call.secrets
-        sandbox = self._sandbox = self._sandbox or self._sandboxes.open(self.mount.path, config.kind)
+        before = self.mount.written_bytes() if action.limits.written_bytes else 0
+
+        def written() -> int:
+            return self.mount.written_bytes() - before
+
         while True:
-            with stop.interrupting(sandbox.cancel), interruption.calling(sandbox.cancel):
-                finish = sandbox.run(command, self._heeding(on_output), self.mount.written_bytes)
+            with stop.interrupting(sandbox.cancel), running.interruption.calling(sandbox.cancel):
+                finish = sandbox.run(command, self._heeding(running.transcript.write), written)
             stop.check()
             # A cancellation that came too late for the previous step stops this one before it starts.
-            if finish.ending != "cancelled" or interruption.requested:
-                return finish
+            if finish.ending != "cancelled" or running.interruption.requested:
+                break
+        # The sandbox polls this limit, so a quick step can pass it unseen.
+        most = limits.written_bytes or 0
+        if 0 < most < _BEYOND_A_QUICK_STEP and finish.ending == "exited" and written() > most:
+            return replace(finish, ending="disk", exit_code=finish.exit_code or 137)
+        return finish
+
+    def interrupt(self) -> bool:
+        """End the running commands, and keep their steps."""
+        commands = list(self.running)
+        for command in commands:
+            command.interruption.request()
+        return bool(commands)
+
+    def has_processes(self) -> bool:
+        return self._sandbox is not None and self._sandbox.has_processes()
+
+    def snapshot(
+        self, batch: Batch, window: tuple[int, int] | None, keeps_private: bool, *, is_quiet: bool
+    ) -> Snapshot:
+        """The files at one moment. `is_quiet` promises that no process is there."""
+        return self.mount.snapshot(batch, window, quiet=is_quiet, keeps_private=keeps_private)
+
+    def settle(self, own: State, state: State, private: PrivateFiles, *, is_live: bool) -> bool:
+        """The last snapshot, `own`, is stored as `state`. Says whether the mount now equals that."""
+        self.private, self.is_live = private, is_live
+        if not is_live:
+            self.secrets = {}
+        if state.id != own.id:
+            return False
+        self.mount.settle(state)
+        return True
+
+    def forget_fault(self) -> None:
+        """A step was dropped, and what went wrong under it is not the next step's."""
+        self.mount.settle(self.mount.settled)
+
+    def close_sandbox(self) -> None:
+        """Ends its processes. The next command gets a new one."""
+        sandbox, self._sandbox = self._sandbox, None
+        if sandbox:
+            sandbox.close()
+
+    def close(self) -> None:
+        try:
+            self.close_sandbox()
+        finally:
+            self.mount.close()
 
     def _heeding(self, on_output: Callable[[int, bytes], None]) -> Callable[[int, bytes], None]:
         """A refused `fallocate`, a quota and a tmpfs that is full for a moment leave no trace but a complaint."""
@@ -70,17 +176,3 @@ class Container:
             on_output(stream, data)
 
         return heed
-
-    def has_processes(self) -> bool:
-        return self._sandbox is not None and self._sandbox.has_processes()
-
-    def end_processes(self) -> None:
-        sandbox, self._sandbox = self._sandbox, None
-        if sandbox:
-            sandbox.close()
-
-    def close(self) -> None:
-        try:
-            self.end_processes()
-        finally:
-            self.mount.close()

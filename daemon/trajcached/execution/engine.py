@@ -1,6 +1,6 @@
 """One step on one rollout: reuse it, wait for someone who is running it, or execute it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from trajcache.errors import Damaged, Refused
+from trajcache.history import Owner
 from trajcache.names import StateId
 from trajcached.base.sampling import Sample
 from trajcached.base.waiting import Admission, FairLimiter, Flights, KeyedLocks, in_thread
@@ -17,8 +18,10 @@ from trajcached.cache.database import Database
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.remote import Remote
 from trajcached.cache.reuse import Judgement
+from trajcached.execution.containers import Containers
 from trajcached.execution.executor import Executor
-from trajcached.execution.rollout import Purpose, Rollout, StepOutcome
+from trajcached.execution.rollout import OVERLAP, Purpose, Rollout, StepOutcome
+from trajcached.execution.uploads import Upload
 from trajcached.host.fingerprint import Fingerprints
 from trajcached.tables.graph import StateRecord
 from trajcached.tables.ledger import Change
@@ -37,6 +40,7 @@ class Engine:
         db: Database,
         calls: Calls,
         executor: Executor,
+        containers: Containers,
         fingerprints: Fingerprints,
         remote: Remote,
         limiter: FairLimiter,
@@ -47,7 +51,7 @@ class Engine:
         self._ledger, self._graph, self._events, self._index = db.ledger, db.graph, db.events, db.index
         self._calls, self._executor, self._fingerprints = calls, executor, fingerprints
         self._remote, self._limiter, self._admission = remote, limiter, admission
-        self._hits, self._scratch = hits, scratch
+        self._containers, self._hits, self._scratch = containers, hits, scratch
         self.flights = Flights()
         self._rebuilds = KeyedLocks()
 
@@ -91,25 +95,42 @@ class Engine:
         assert judgement.variant is not None
         execution = self._index.execution(judgement.variant.execution_id)
         outcome = StepOutcome(
-            "exec", call.action, call.digest, execution, "hit", judgement.cause, judgement.reason
+            "exec",
+            call.action,
+            call.digest,
+            execution,
+            "hit",
+            judgement.cause,
+            judgement.reason,
+            owner=call.owner,
         )
         self.offer_for_audit(rollout.head, call)
-        rollout.advance(change, outcome)
-        return outcome
+        return rollout.advance(change, outcome)
 
     async def step(self, rollout: Rollout, call: Call, transcript: Transcript) -> StepOutcome:
         """If the caller is cancelled, the step is ended and dropped, and a waiting caller takes over."""
-        await self.wind_down(rollout, only_if_quiet=True)
-        key = await self.key_in_task(rollout.head, call)
+        await self.review(rollout)
+        while not (outcome := await self._step_from(rollout.head, rollout, call, transcript)):
+            pass
+        return outcome
+
+    async def _step_from(
+        self, parent: StateId, rollout: Rollout, call: Call, transcript: Transcript
+    ) -> StepOutcome | None:
+        """None if other work has moved the rollout on before the step was judged."""
+        key = await self.key_in_task(parent, call)
         ask_remote, judge = self._remote.is_set, partial(self.judge, rollout, call, key)
         with self.flights.joining(key) as flight:
             while True:
                 with self._ledger.change() as change:
-                    judgement = judge()
+                    if rollout.head != parent:
+                        return None
+                    judgement = OVERLAP if rollout.callers.overlap else judge()
                     if judgement.variant:
                         return self.take_hit(change, rollout, call, judgement)
                 if not flight.has_room(judgement.runs_needed):
-                    await flight.wait()
+                    with rollout.callers.until_overlap():
+                        await flight.wait()
                     continue
                 with ExitStack() as lead:
                     if judgement.cause not in reuse.OBSTACLES:
@@ -129,19 +150,28 @@ class Engine:
         self._admission.check()
         await self.make_present(rollout.head)
         with transcript or self.transcript(call.secrets) as output:
-            async with self._limiter.taking(rollout.group):
-                rollout.admit()
+            async with rollout.callers.running(self._limiter, rollout.group):
                 return await in_thread(lambda stop: self._executor.run(rollout, call, miss, output, stop))
 
-    async def wind_down(self, rollout: Rollout, *, only_if_quiet: bool = False) -> None:
-        """Turn a live rollout back into a plain one."""
-        if container := rollout.container:
+    async def put(self, rollout: Rollout, uploads: Iterable[Upload], owner: Owner) -> StepOutcome:
+        self._admission.check()
+        await self.review(rollout)
+        await self.make_present(rollout.head)
+        return await in_thread(lambda _: self._executor.put(rollout, uploads, owner))
 
-            def finish(_: object) -> None:
-                if not (only_if_quiet and container.has_processes()):
-                    self._executor.wind_down(rollout)
+    async def review(self, rollout: Rollout) -> None:
+        if rollout.is_live:
+            await in_thread(lambda _: self._executor.review(rollout))
 
-            await in_thread(finish)
+    async def end(self, rollout: Rollout, lost: str = "") -> None:
+        """End its processes, keep what they wrote, and close its container, even if the caller is cancelled."""
+        if rollout.is_live or rollout.key in self._containers:
+            await in_thread(lambda _: self._executor.end(rollout, lost))
+
+    async def discard(self, key: Hashable) -> None:
+        """Close a rollout's container and keep nothing, even if the caller is cancelled."""
+        if key in self._containers:
+            await in_thread(lambda _: self._containers.close(key))
 
     async def make_present(self, state_id: StateId) -> None:
         """Rebuild an evicted state from its steps. The caller holds it."""

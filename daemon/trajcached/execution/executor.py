@@ -1,31 +1,32 @@
-"""Does the work of a step on a rollout's container. Every method blocks, and is called in a worker thread."""
+"""Does work on a rollout's container, and has it recorded. Every method blocks.
+
+Commands run at the same time. Their beginnings and landings, and all else, take turns under the rollout's lock.
+"""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 
-from msgspec.structs import replace
-
-from trajcache.actions import Action
-from trajcache.errors import Refused
+from trajcache.errors import TrajCacheError
+from trajcache.history import Owner
 from trajcache.names import StateId
 from trajcached.base import clock
 from trajcached.base.waiting import Stop
 from trajcached.cache.calls import Call, Calls
 from trajcached.cache.outputs import Transcript
-from trajcached.cache.reuse import Judgement
+from trajcached.cache.reuse import LIVE, PRIVATE, Judgement
 from trajcached.execution.container import Container
-from trajcached.execution.recorder import CLEAN_FINISH, Recorder, Start, Work
-from trajcached.execution.rollout import Rollout, StepOutcome
+from trajcached.execution.containers import Containers
+from trajcached.execution.recorder import Recorder
+from trajcached.execution.rollout import OVERLAP, Rollout, StepOutcome
 from trajcached.execution.uploads import Upload, write_uploads
+from trajcached.execution.work import Put, Ran, Saved, Setting, Start, Work
 from trajcached.host.fingerprint import Fingerprints
-from trajcached.sandbox import Sandboxes
 from trajcached.tables.graph import Graph
-from trajfs.mounts import Mounter
-from trajfs.state import State
 
-_PUT = Judgement("put", "files were put")
-_WOUND_DOWN = Judgement("live", "the last processes ended, and this is what they left")
-_BEYOND_A_QUICK_STEP = 8 << 30
+RESTARTED = "the daemon was restarted"
+_WRITTEN_SINCE = Saved(Judgement("live", "running processes wrote this after the last step"))
+_LEFT_BEHIND = Saved(Judgement("live", "the last processes ended, and this is what they left"))
 
 
 class Executor:
@@ -34,98 +35,161 @@ class Executor:
         graph: Graph,
         calls: Calls,
         recorder: Recorder,
-        mounter: Mounter,
-        sandboxes: Sandboxes,
+        containers: Containers,
         fingerprints: Fingerprints,
     ) -> None:
         self._graph, self._calls, self._recorder = graph, calls, recorder
-        self._mounter, self._sandboxes, self._fingerprints = mounter, sandboxes, fingerprints
+        self._containers, self._fingerprints = containers, fingerprints
 
     def run(
         self, rollout: Rollout, call: Call, miss: Judgement, transcript: Transcript, stop: Stop
     ) -> StepOutcome:
-        parent, was_live = self._graph.state(rollout.head), rollout.is_live
-        fingerprint, limits = self._fingerprints.current(parent.config.kind), self._calls.limits(call.action)
-        with self._container(rollout, parent) as container:
-            # A process from an earlier step can still print what it was given.
-            for secrets in container.secrets.values():
-                transcript.mask(secrets.values())
-            start = Start.now()
-            rollout.interruption = Stop()
+        limits = self._calls.limits(call.action)
+        with rollout.lock:
+            if rollout.purpose == "branch" and rollout.keeps_processes and not rollout.is_live:
+                self._containers.check_room()
+            with self._using(rollout) as container:
+                fingerprint = self._fingerprints.current(container.mount.settled.config.kind)
+                was_live = container.is_live
+                # The step was judged before it waited for its turn.
+                miss = LIVE if was_live else PRIVATE if rollout.has_private else miss
+                running, start = container.begin(call, transcript), Start.now()
+        try:
+            finish = container.run(running, limits, stop)
+        except BaseException:
+            with rollout.lock, self._using(rollout):
+                container.running.remove(running)
+                raise
+        duration_ns = clock.now_ns() - start.time_ns
+        with rollout.lock, self._using(rollout):
+            container.running.remove(running)
+            has_processes = finish.processes_left
+            if running.had_company:
+                miss = miss if miss is LIVE and not container.running else OVERLAP
+                has_processes = bool(container.running) or container.has_processes()
+            if has_processes and not rollout.keeps_processes:
+                container.close_sandbox()
+                has_processes = False
+            work = Ran(call, miss, finish, fingerprint, transcript, duration_ns)
+            outcome = self._land(
+                rollout, container, work, start, was_live or running.had_company, has_processes
+            )
+            assert outcome is not None
+            return outcome
+
+    def put(self, rollout: Rollout, uploads: Iterable[Upload], owner: Owner = "agent") -> StepOutcome:
+        with rollout.lock, self._using(rollout) as container:
+            container.disturb()
+            start, is_busy = Start.now(), container.is_busy
+            paths = write_uploads(container.mount.path, container.mount.settled, uploads)
+            outcome = self._land(rollout, container, Put(paths, owner), start, is_busy, is_busy)
+            assert outcome is not None
+            return outcome
+
+    def review(self, rollout: Rollout) -> None:
+        """If a live rollout's processes have ended or been lost, turn it back into a plain one."""
+        with rollout.lock:
+            if not rollout.is_live:
+                return
+            container = self._containers.busy(rollout.key)
+            if container is None:
+                self._revive(rollout)
+            elif container.running:
+                return
+            elif container.fault:
+                self.end(rollout, lost=container.fault)
+            elif not container.has_processes():
+                self._save(rollout, _LEFT_BEHIND, has_processes=False)
+
+    def catch_up(self, rollout: Rollout) -> None:
+        """Move a live rollout's head on to all that its processes have written."""
+        with rollout.lock:
+            self.review(rollout)
+            if rollout.is_live and self._containers.busy(rollout.key):
+                self._save(rollout, _WRITTEN_SINCE, has_processes=True)
+
+    def end(self, rollout: Rollout, lost: str = "") -> None:
+        """End the processes, keep what they wrote, and close the container. No command may be running.
+
+        `lost` is the cause, if the rollout's next step should tell of it.
+        """
+        with rollout.lock:
+            had_processes = rollout.is_live
             try:
-                finish = container.run(call, limits, transcript.write, stop, rollout.interruption)
+                if container := self._containers.busy(rollout.key):
+                    had_processes = bool(container.fault) or container.has_processes()
+                    container.close_sandbox()
+                    self._save(rollout, _LEFT_BEHIND, has_processes=False)
+            except (TrajCacheError, OSError) as error:
+                if not lost:
+                    raise
+                had_processes = True
+                lost = f"{lost}, and what they wrote after the last step could not be stored: {error}"
             finally:
-                rollout.interruption = None
-            duration_ns = clock.now_ns() - start.time_ns
-            # The sandbox polls this limit, so a quick step can pass it unseen.
-            most_written = (
-                limits.written_bytes if (limits.written_bytes or 0) < _BEYOND_A_QUICK_STEP else None
-            )
-            if most_written and finish.ending == "exited" and container.mount.written_bytes() > most_written:
-                finish = replace(finish, ending="disk", exit_code=finish.exit_code or 137)
-            stays = finish.processes_left and rollout.keeps_processes
-            if not stays:
-                container.end_processes()
-            rollout.container = container if stays else None
-            work = Work(
-                "exec",
-                call.action,
-                miss,
-                parent,
-                start,
-                finish,
-                call,
-                fingerprint,
-                transcript,
-                duration_ns,
-                was_live,
-                stays,
-            )
-            return self._record(rollout, container, work)
+                self._containers.close(rollout.key)
+            if had_processes:
+                self._recorder.note_no_processes(rollout, lost)
 
-    def put(self, rollout: Rollout, uploads: Iterable[Upload]) -> StepOutcome:
-        parent, live = self._graph.state(rollout.head), rollout.is_live
-        with self._container(rollout, parent) as container:
-            start = Start.now()
-            action = Action("put", argv=write_uploads(container.mount.path, parent, uploads))
-            finish = replace(CLEAN_FINISH, processes_left=live)
-            work = Work("put", action, _PUT, parent, start, finish, was_live=live, keeps_mount=live)
-            return self._record(rollout, container, work)
+    def hand_over(self, owner: Rollout, guest: Rollout, lost: str) -> None:
+        """Give a live rollout's container, processes and all, to one with the same head."""
+        with owner.lock:
+            self._containers.rename(owner.key, guest.key)
+            self._recorder.note_no_processes(owner, lost)
 
-    def wind_down(self, rollout: Rollout) -> None:
-        """End a live rollout's processes, and keep what they wrote since its last step."""
-        parent = self._graph.state(rollout.head)
-        with self._container(rollout, parent) as container:
-            container.end_processes()
-            rollout.container = None
-            work = Work("commit", Action("commit"), _WOUND_DOWN, parent, Start.now(), was_live=True)
-            self._recorder.record(rollout, container.mount, work)
+    def peek(self, rollout: Rollout) -> StateId:
+        """The files as they are now, stored without making a step of them."""
+        with rollout.lock:
+            container = self._containers.busy(rollout.key)
+            if container is None or container.fault:
+                return rollout.head
+            return self._recorder.store_aside(partial(container.snapshot, is_quiet=False), rollout.head)
 
-    def peek(self, container: Container, head: StateId) -> StateId | None:
-        """Store a live container's files without making a step of it. Gives None if it has just been closed."""
-        with suppress(Refused):
-            return self._recorder.store_aside(container.mount, head)
-        return None
+    def _revive(self, rollout: Rollout) -> None:
+        """The rollout is live by its history, but has no processes here."""
+        was_replayed = rollout.key in self._containers
+        self._recorder.note_no_processes(rollout, "the replay left none" if was_replayed else RESTARTED)
 
-    def _record(self, rollout: Rollout, container: Container, work: Work) -> StepOutcome:
-        outcome, _ = self._recorder.record(rollout, container.mount, work)
-        assert outcome is not None
+    def _save(self, rollout: Rollout, work: Saved, *, has_processes: bool) -> None:
+        with self._using(rollout) as container:
+            self._land(rollout, container, work, Start.now(), True, has_processes)
+        if rollout.is_live and not has_processes:
+            self._recorder.note_no_processes(rollout, "")
+
+    def _land(
+        self, rollout: Rollout, container: Container, work: Work, start: Start, was_live: bool, is_live: bool
+    ) -> StepOutcome | None:
+        """Record the work, and leave the container equal to the new head, or closed."""
+        setting = Setting(
+            self._graph.state(rollout.head),
+            start,
+            rollout.seed,
+            rollout.private,
+            container.mount.arrangement,
+            was_live,
+            is_live,
+            bool(container.secrets),
+        )
+        take_snapshot = partial(container.snapshot, is_quiet=not is_live)
+        outcome, snapshot, state = self._recorder.record(rollout, take_snapshot, setting, work)
+        is_exact = rollout.keeps_container and container.settle(
+            snapshot.state, state, snapshot.private, is_live=is_live
+        )
+        if not (is_exact or is_live):
+            self._containers.close(rollout.key)
         return outcome
 
     @contextmanager
-    def _container(self, rollout: Rollout, state: State) -> Iterator[Container]:
-        """The rollout's container or a new one. It is closed at the end, unless the rollout then has it."""
-        container, head = rollout.container, rollout.head
-        is_new = container is None
-        if container is None:
-            mount = self._mounter.mount(state, seed=rollout.seed, private=rollout.private)
-            container = Container(mount, state.config, self._sandboxes)
+    def _using(self, rollout: Rollout) -> Iterator[Container]:
+        """What failed work wrote goes with the container, unless other processes need that."""
+        key = rollout.key
+        container = self._containers.take(rollout, self._graph.state(rollout.head))
         try:
             yield container
         except BaseException:
-            if is_new and rollout.head == head:
-                rollout.container = None
+            if not container.is_busy:
+                self._containers.close(key)
+            elif not container.running:
+                container.forget_fault()
             raise
-        finally:
-            if rollout.container is not container:
-                container.close()
+        if key in self._containers:
+            self._containers.put_back(key)

@@ -2,12 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct
 
-from trajcache.actions import Action
 from trajcache.errors import Damaged, LimitExceeded
 from trajcache.hashing import Domain
 from trajcache.history import Execution, Output
@@ -15,110 +14,82 @@ from trajcache.names import StateId
 from trajcached.base import clock
 from trajcached.cache import comparison, reuse
 from trajcached.cache.adoption import Window
-from trajcached.cache.calls import Call
 from trajcached.cache.database import Database
-from trajcached.cache.index import Learned
-from trajcached.cache.outputs import Transcript
+from trajcached.cache.index import Learned, Reports
 from trajcached.cache.remote import Remote
 from trajcached.cache.reuse import Judgement, NotRecorded
-from trajcached.execution.rollout import Rollout, StepKind, StepOutcome
+from trajcached.execution.rollout import Rollout, StepOutcome
+from trajcached.execution.work import Ran, Saved, Setting, Work
 from trajcached.host.fingerprint import Fingerprints
 from trajcached.sandbox import Finish
 from trajcached.tables.graph import Origin
-from trajfs.mounts import Mount, Snapshot
-from trajfs.mounts.kernel import file_clock_ns
+from trajcached.tables.ledger import Change
+from trajfs.mounts import Snapshot
 from trajfs.state import State
 from trajfs.store import Batch
 
+# Puts a mount's files into a batch. It is given the step's run time, and whether private files are kept.
+TakeSnapshot = Callable[[Batch, Window | None, bool], Snapshot]
+
 _SEED_MARK = Domain("seed mark")
-CLEAN_FINISH = Finish(0, "exited", networked=False, processes_left=False)
-
-
-class Start(Struct, frozen=True):
-    """When work on a mount began. `file_clock_ns` is by the coarser clock that the kernel stamps files with."""
-
-    time_ns: int
-    file_clock_ns: int
-
-    @classmethod
-    def now(cls) -> "Start":
-        return cls(clock.now_ns(), file_clock_ns())
-
-
-class Work(Struct, frozen=True):
-    """What happened on a mount since `start`. `miss` is why it was done and not reused.
-
-    `was_live` says that processes from earlier steps were running. `keeps_mount` that the mount will be used again.
-    """
-
-    kind: StepKind
-    action: Action
-    miss: Judgement
-    parent: State
-    start: Start
-    finish: Finish = CLEAN_FINISH
-    call: Call | None = None
-    fingerprint: bytes = b""
-    transcript: Transcript | None = None
-    duration_ns: int = 0
-    was_live: bool = False
-    keeps_mount: bool = False
-    tag: str = ""
-
-    @property
-    def began_from_parent_alone(self) -> bool:
-        """With no earlier step's processes or unstored files, and so says something about `parent`."""
-        return self.miss not in (reuse.LIVE, reuse.PRIVATE, reuse.MIXED)
-
-    def may_converge_on(self, own: State) -> bool:
-        is_live = self.was_live or self.finish.processes_left
-        return own.id != self.parent.id and self.kind != "commit" and not is_live
+_CLEAN_FINISH = Finish(0, "exited", networked=False, processes_left=False)
 
 
 class Recorder:
+    """Every method blocks."""
+
     def __init__(self, db: Database, fingerprints: Fingerprints, remote: Remote) -> None:
         self._store, self._ledger, self._graph, self._index = db.store, db.ledger, db.graph, db.index
         self._quarantine, self._adoption = db.quarantine, db.adoption
         self._fingerprints, self._remote = fingerprints, remote
 
-    def record(self, rollout: Rollout, mount: Mount, work: Work) -> tuple[StepOutcome | None, State]:
-        """Store the work and advance the rollout, durably. Blocks. Also gives the state that the mount holds.
-
-        A plain commit that changed nothing is no step, and has no outcome.
-        """
-        window, outcome = (work.start.file_clock_ns, time.time_ns()), None
+    def record(
+        self, rollout: Rollout, take_snapshot: TakeSnapshot, setting: Setting, work: Work
+    ) -> tuple[StepOutcome | None, Snapshot, State]:
+        """Store the work and advance the rollout, durably. Also gives what the mount held, and the new head."""
+        window = setting.start.file_clock_ns, time.time_ns()
         with self._store.batch() as batch:
-            snapshot = _sound_snapshot(mount, batch, rollout, work, window)
-            own = snapshot.state
-            if work.kind != "commit" or own.id != work.parent.id or snapshot.private != rollout.private:
-                with self._converging(batch, work, own, window) as state:
-                    execution = _receipt(batch, rollout, work, state, mount.arrangement)
-                    batch.commit()
-                    outcome = self._land(rollout, work, snapshot, state, execution, window)
-        if outcome:
-            self._ledger.flush()
-        if work.keeps_mount:
-            mount.settle(own)
-        return outcome, own
+            span = None if setting.was_live or isinstance(work, Saved) else window
+            snapshot = take_snapshot(batch, span, rollout.keeps_entropy_writes)
+            own, has_new_private = snapshot.state, snapshot.private != setting.private
+            if not isinstance(work, Saved):
+                _check_sound(snapshot, setting)
+            elif own.id == setting.parent.id and not has_new_private:
+                return None, snapshot, own
+            with self._converging(batch, setting, work, own, window) as state:
+                execution = _receipt(batch, setting, work, state)
+                batch.commit()
+                if has_new_private:
+                    rollout.keep_private(snapshot.private)
+                outcome = self._land(rollout, setting, work, snapshot, state, execution, window)
+        self._ledger.flush()
+        return outcome, snapshot, state
 
-    def store_aside(self, mount: Mount, parent: StateId) -> StateId:
-        """Store what a mount in use holds, leaving it and its rollout as they are. Blocks."""
+    def store_aside(self, take_snapshot: TakeSnapshot, parent: StateId) -> StateId:
+        """Store what a mount in use holds, leaving it and its rollout as they are."""
         with self._store.batch() as batch:
-            state = mount.snapshot(batch, None, keeps_private=False).state
-            batch.commit()
-            with self._ledger.change() as change:
-                # A process that is still running may hold secrets.
-                self._graph.add(change, state, "step", parent, saw_secrets=True)
+            state = take_snapshot(batch, None, False).state
+            if state.id != parent:
+                batch.commit()
+                with self._ledger.change() as change:
+                    # A process that is still running may hold secrets.
+                    self._graph.add(change, state, "step", parent, saw_secrets=True)
         return state.id
 
+    def note_no_processes(self, rollout: Rollout, lost: str) -> None:
+        with self._ledger.change() as change:
+            rollout.note_no_processes(change, lost)
+
     @contextmanager
-    def _converging(self, batch: Batch, work: Work, own: State, window: Window) -> Iterator[State]:
+    def _converging(
+        self, batch: Batch, setting: Setting, work: Work, own: State, window: Window
+    ) -> Iterator[State]:
         """The state that the step results in: a sibling's, held, or else its own."""
-        if not work.may_converge_on(own):
+        if not _may_converge(setting, work, own):
             yield own
             return
-        with self._adoption.considering(batch, work.parent, own, window) as adopted:
-            if adopted and not work.keeps_mount:
+        with self._adoption.considering(batch, setting.parent, own, window) as adopted:
+            if adopted and not setting.is_users_mount:
                 record = self._graph.record(adopted.id)
                 # A fetched state may still lack the chunks that this step has just made.
                 if not record.evicted and record.origin != "remote":
@@ -128,6 +99,7 @@ class Recorder:
     def _land(
         self,
         rollout: Rollout,
+        setting: Setting,
         work: Work,
         snapshot: Snapshot,
         state: State,
@@ -135,119 +107,129 @@ class Recorder:
         window: Window,
     ) -> StepOutcome:
         """Enter the stored work in the graph, the index and the rollout's history, as one change."""
-        own, parent, secret = snapshot.state, work.parent, _has_secrets(rollout, work)
-        key = work.call.key(parent.id, work.fingerprint) if work.call else b""
-        not_recorded = self._why_not_recorded(work, execution, snapshot)
-        run = None if not_recorded else self._variant(work, execution, snapshot)
-        reports = self._index.compare(key, work.call, execution, state, run) if work.call and run else {}
-        breach = self._breach_of_claim_not_to_mutate(work, state)
-        origin: Origin = "commit" if work.kind == "commit" and not work.was_live else "step"
+        own, parent, action = snapshot.state, setting.parent, work.action
+        secret = bool(action.secrets) or setting.saw_secrets
+        finding = self._examine(setting, work, snapshot, state, execution) if isinstance(work, Ran) else None
+        not_recorded = finding.not_recorded if finding else None
+        origin: Origin = "commit" if isinstance(work, Saved) and not setting.was_live else "step"
         with self._ledger.change() as change:
-            if state is own and work.may_converge_on(own):
+            if state is own and _may_converge(setting, work, own):
                 self._adoption.offer(change, parent, own, window)
-            if state is not own and work.keeps_mount:
+            if state is not own and setting.is_users_mount:
                 self._graph.add(change, own, "step", parent.id, saw_secrets=secret)
-            self._graph.add(
-                change, state, origin, parent.id, key if run else b"", execution.duration_ns, secret
-            )
+            key = finding.key if finding and finding.run else b""
+            self._graph.add(change, state, origin, parent.id, key, execution.duration_ns, secret)
             self._index.keep_receipt(change, execution)
-            self._index.note_secrets(change, work.action)
-            learned = None
-            if call := work.call:
-                if breach:
-                    self._quarantine.add(change, call.action.tool, breach)
-                if run:
-                    in_recipe = not rollout.keeps_entropy_writes
-                    learned = self._index.learn(change, key, call, execution, run, reports, in_recipe)
-                    if learned.changed_evidence:
-                        change.afterwards(lambda: self._remote.learned(key))
-                elif not_recorded and work.began_from_parent_alone:
-                    self._index.note_not_recorded(change, key, call, execution, not_recorded)
+            self._index.note_secrets(change, action)
+            learned = self._learn(change, rollout, finding, execution) if finding else None
             outcome = StepOutcome(
                 work.kind,
-                work.action,
-                work.call.digest if work.call else work.action.digest(),
+                action,
+                work.call.digest if isinstance(work, Ran) else action.digest(),
                 execution,
                 "executed",
                 work.miss.cause,
                 _reason(work.miss, not_recorded, learned),
-                live=work.finish.processes_left and rollout.container is not None,
-                private=snapshot.private,
+                live=setting.stays_live,
+                private=snapshot.private if snapshot.private != setting.private else None,
                 not_recorded=not_recorded,
                 learned=learned,
+                owner=work.owner,
             )
-            rollout.advance(change, outcome)
-            if work.tag:
+            if setting.tag:
                 # A settled mount gets no `recovered/` tag, so a crash must not leave its commit nameless.
-                self._graph.tag(change, work.tag, state.id)
-        return outcome
+                self._graph.tag(change, setting.tag, state.id)
+            return rollout.advance(change, outcome)
 
-    def _why_not_recorded(self, work: Work, execution: Execution, snapshot: Snapshot) -> NotRecorded | None:
-        if work.call is None:
-            return None
-        return reuse.why_not_recorded(
+    def _examine(
+        self, setting: Setting, ran: Ran, snapshot: Snapshot, state: State, execution: Execution
+    ) -> "_Finding":
+        """The slow part of learning from a run, which is done before the ledger is locked."""
+        call, parent = ran.call, setting.parent
+        key, run = call.key(parent.id, ran.fingerprint), None
+        not_recorded = reuse.why_not_recorded(
             execution,
             read_entropy=snapshot.read_entropy,
             disk_may_have_filled=snapshot.disk_may_have_filled,
-            left_processes=work.finish.processes_left,
-            host_changed=self._fingerprints.current(work.parent.config.kind) != work.fingerprint,
+            left_processes=ran.finish.processes_left,
+            host_changed=self._fingerprints.current(parent.config.kind) != ran.fingerprint,
         )
+        if ran.began_from_parent_alone and not not_recorded:
+            digest = comparison.outcome_digest(self._store, execution, call.invocation)
+            run = reuse.variant_of(execution, digest, bool(snapshot.private))
+        reports = self._index.compare(key, call, execution, state, run) if run else {}
+        breach: tuple[str, ...] = ()
+        # Otherwise the changes may be those of another process, or of an earlier step that was not stored.
+        had_mount_to_itself = ran.miss.cause not in ("live", "mixed")
+        if call.invocation.mutates is False and state.id != parent.id and had_mount_to_itself:
+            paths = comparison.differing_paths(self._store, parent, state)
+            claim = f"it is declared not to mutate, but {comparison.summary(call.action)} changed the state"
+            breach = (claim, *(f"{path} changed" for path in paths))
+        return _Finding(ran, key, not_recorded, run, reports, breach)
 
-    def _variant(self, work: Work, execution: Execution, snapshot: Snapshot) -> reuse.Variant | None:
-        if work.call is None or not work.began_from_parent_alone:
-            return None
-        digest = comparison.outcome_digest(self._store, execution, work.call.invocation)
-        return reuse.variant_of(execution, digest, bool(snapshot.private))
-
-    def _breach_of_claim_not_to_mutate(self, work: Work, state: State) -> tuple[str, ...]:
-        call = work.call
-        if not call or call.invocation.mutates is not False or state.id == work.parent.id or work.was_live:
-            return ()
-        paths = comparison.differing_paths(self._store, work.parent, state)
-        claim = f"it is declared not to mutate, but {comparison.summary(call.action)} changed the state"
-        return (claim, *(f"{path} changed" for path in paths))
-
-
-def _sound_snapshot(mount: Mount, batch: Batch, rollout: Rollout, work: Work, window: Window) -> Snapshot:
-    """Raises if the filesystem failed under a step. A plain commit saves whatever is there."""
-    span = None if work.was_live or work.kind == "commit" else window
-    snapshot = mount.snapshot(
-        batch, span, quiet=not work.keeps_mount, keeps_private=rollout.keeps_entropy_writes
-    )
-    if snapshot.fault is None or work.kind == "commit":
-        return snapshot
-    message = f"the step was discarded, because its filesystem failed: {snapshot.fault.reason}"
-    if work.call and work.call.runtime:
-        message += "; a commit without a step keeps the files"
-    elif work.was_live:
-        # A live branch goes on with this mount, and the fault is not its next step's.
-        mount.settle(mount.settled)
-    raise (LimitExceeded if snapshot.fault.out_of_space else Damaged)(message)
+    def _learn(
+        self, change: Change, rollout: Rollout, finding: "_Finding", execution: Execution
+    ) -> Learned | None:
+        call, key = finding.ran.call, finding.key
+        if finding.breach:
+            self._quarantine.add(change, call.action.tool, finding.breach)
+        if finding.run:
+            in_recipe = not rollout.keeps_entropy_writes
+            learned = self._index.learn(change, key, call, execution, finding.run, finding.reports, in_recipe)
+            if learned.changed_evidence:
+                change.afterwards(lambda: self._remote.learned(key))
+            return learned
+        if finding.not_recorded and finding.ran.began_from_parent_alone:
+            self._index.note_not_recorded(change, key, call, execution, finding.not_recorded)
+        return None
 
 
-def _receipt(batch: Batch, rollout: Rollout, work: Work, state: State, arrangement: str) -> Execution:
+class _Finding(Struct, frozen=True):
+    """What one run shows. It has a `run` if it counts as evidence, and a `breach` if it broke its tool's claim."""
+
+    ran: Ran
+    key: bytes
+    not_recorded: NotRecorded | None
+    run: reuse.Variant | None
+    reports: Reports
+    breach: tuple[str, ...]
+
+
+def _may_converge(setting: Setting, work: Work, own: State) -> bool:
+    if isinstance(work, Saved) or (isinstance(work, Ran) and work.finish.processes_left):
+        return False
+    return own.id != setting.parent.id and not (setting.was_live or setting.stays_live)
+
+
+def _check_sound(snapshot: Snapshot, setting: Setting) -> None:
+    if fault := snapshot.fault:
+        message = f"the step was discarded, because its filesystem failed: {fault.reason}"
+        if setting.is_users_mount:
+            message += "; a commit without a step keeps the files"
+        raise (LimitExceeded if fault.out_of_space else Damaged)(message)
+
+
+def _receipt(batch: Batch, setting: Setting, work: Work, state: State) -> Execution:
     """Puts the output into the batch."""
-    stdout, stderr = work.transcript.store(batch) if work.transcript else (Output(), Output())
+    ran = work if isinstance(work, Ran) else None
+    stdout, stderr = ran.transcript.store(batch) if ran else (Output(), Output())
+    finish = ran.finish if ran else _CLEAN_FINISH
     return Execution(
         os.urandom(16).hex(),
-        work.parent.id,
+        setting.parent.id,
         state.id,
-        work.finish.exit_code,
+        finish.exit_code,
         stdout,
         stderr,
-        work.start.time_ns,
-        work.duration_ns or clock.now_ns() - work.start.time_ns,
-        work.finish.ending,
-        work.finish.networked,
-        _SEED_MARK.of_bytes(rollout.seed)[:8],
-        arrangement,
-        work.fingerprint,
-        runtime=work.call.runtime if work.call else "",
+        setting.start.time_ns,
+        (ran and ran.duration_ns) or clock.now_ns() - setting.start.time_ns,
+        finish.ending,
+        finish.networked,
+        _SEED_MARK.of_bytes(setting.seed)[:8],
+        setting.arrangement,
+        ran.fingerprint if ran else b"",
+        runtime=ran.call.runtime if ran else "",
     )
-
-
-def _has_secrets(rollout: Rollout, work: Work) -> bool:
-    return bool(work.action.secrets or (rollout.container and rollout.container.secrets))
 
 
 def _reason(miss: Judgement, not_recorded: NotRecorded | None, learned: Learned | None) -> str:

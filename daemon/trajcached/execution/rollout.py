@@ -1,19 +1,20 @@
-"""What steps are applied to: a head that moves, an entropy seed, and perhaps a sandbox that is still running."""
+"""What steps are applied to: a head that moves, and an entropy seed."""
 
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Hashable
+from functools import cached_property
 from typing import Literal, Self
 
 from msgspec import Struct
 
 from trajcache.actions import Action
-from trajcache.history import Execution, Status
+from trajcache.history import Execution, Owner, Status
 from trajcache.names import StateId
 from trajcached.base import clock
-from trajcached.base.waiting import Stop
 from trajcached.cache.index import Learned
-from trajcached.cache.reuse import Cause, NotRecorded
-from trajcached.execution.container import Container
+from trajcached.cache.reuse import Cause, Judgement, NotRecorded
+from trajcached.execution.callers import Callers
 from trajcached.tables.events import Event, Events
 from trajcached.tables.graph import Graph
 from trajcached.tables.ledger import Change
@@ -22,11 +23,14 @@ from trajfs.mounts import PrivateFiles
 Purpose = Literal["branch", "recipe", "shadow", "replay", "rebuild"]
 StepKind = Literal["exec", "put", "commit"]
 
+OVERLAP = Judgement("live", "another command or upload of this branch was under way at the same time")
+
 
 class StepOutcome(Struct, frozen=True):
     """One step, reused or executed. `cause` is `reason` in a word, for counting.
 
-    `private` is the branch's writes into entropy regions, if the step may have changed them.
+    `private` is the branch's writes into entropy regions, if the step changed them.
+    `lost_processes` says that this is the first step since the rollout's processes were lost.
     """
 
     kind: StepKind
@@ -40,10 +44,15 @@ class StepOutcome(Struct, frozen=True):
     private: PrivateFiles | None = None
     not_recorded: NotRecorded | None = None
     learned: Learned | None = None
+    owner: Owner = "agent"
+    lost_processes: bool = False
 
 
 class Rollout:
-    """Lives in memory only. Inside `with`, its head is held against eviction."""
+    """Lives in memory only. Inside `with`, its head is held against eviction.
+
+    `key` names its container. `lock` is held while work on that begins or lands.
+    """
 
     def __init__(
         self, graph: Graph, events: Events, head: StateId, purpose: Purpose, seed: bytes = b""
@@ -53,17 +62,15 @@ class Rollout:
         self.purpose = purpose
         self.seed = seed or os.urandom(32)
         self.since_ns = clock.now_ns()
-        self.private: PrivateFiles = ()
-        self.container: Container | None = None
-        # Set while a command runs.
-        self.interruption: Stop | None = None
-        # Asked when a command's turn has come. Raises to refuse it.
-        self.admit: Callable[[], None] = lambda: None
-        self.keeps_processes = purpose in ("branch", "recipe", "replay")
+        self.key: Hashable = object()
+        self.lock = threading.RLock()
+        # Without a later step, neither processes nor a warm mount are of use.
+        self.keeps_processes = self.keeps_container = purpose in ("branch", "recipe", "replay")
         self.keeps_entropy_writes = purpose in ("branch", "replay")
         # Rollouts of one group share a place in the queue for sandboxes.
         self.group = self.seed
-        self._holding = False
+        self._holding = self._is_live = False
+        self._private: PrivateFiles = ()
         self._tried: set[tuple[StateId, bytes]] = set()
 
     def __enter__(self) -> Self:
@@ -75,9 +82,19 @@ class Rollout:
         self._holding = False
         self._graph.let_go(self.head)
 
+    @cached_property
+    def callers(self) -> Callers:
+        return Callers()
+
     @property
     def is_live(self) -> bool:
-        return self.container is not None
+        """Whether processes belong to it beside its files, as far as was last seen."""
+        return self._is_live
+
+    @property
+    def private(self) -> PrivateFiles:
+        """May block."""
+        return self._private
 
     @property
     def has_private(self) -> bool:
@@ -89,10 +106,18 @@ class Rollout:
     def note_tried(self, action_digest: bytes) -> None:
         self._tried.add((self.head, action_digest))
 
-    def advance(self, change: Change, outcome: StepOutcome) -> None:
-        """Take a step. The head moves only if the change lands."""
+    def advance(self, change: Change, outcome: StepOutcome) -> StepOutcome:
+        """Take a step, and give it as the caller should hear of it. The head moves only if the change lands."""
         self.note_tried(outcome.action_digest)
         self._announce(change, outcome, "")
+        return outcome
+
+    def keep_private(self, files: PrivateFiles) -> None:
+        """Make new writes into entropy regions last as long as the rollout does. Blocks."""
+
+    def note_no_processes(self, change: Change, lost: str) -> None:
+        """`lost` is the cause, unless they ended by themselves."""
+        self._is_live = False
 
     def move(self, head: StateId) -> None:
         if self._holding:
@@ -119,5 +144,6 @@ class Rollout:
 
     def _arrive(self, outcome: StepOutcome) -> None:
         self.move(outcome.execution.state)
+        self._is_live = outcome.live
         if outcome.private is not None and self.keeps_entropy_writes:
-            self.private = outcome.private
+            self._private = outcome.private

@@ -242,16 +242,16 @@ class Recipes:
         since_ns: int = 0,
     ) -> Realized:
         with self._engine.rollout(start.state, purpose) as rollout:
-            rollout.since_ns, rollout.keeps_processes = since_ns or rollout.since_ns, True
+            rollout.since_ns = since_ns or rollout.since_ns
+            rollout.keeps_processes = rollout.keeps_container = True
             try:
                 realized = await self._take_steps(plan, progress, rollout, done, start)
                 if rollout.is_live and not realized.failed_step:
-                    await self._engine.wind_down(rollout)
+                    await self._engine.end(rollout)
                     reason = f"{realized.reason}; the processes were ended, and only their files are kept"
                     realized = Realized(rollout.head, reason, realized.executed, named=False)
             finally:
-                if container := rollout.container:
-                    await in_thread(lambda _: container.close())
+                await self._engine.discard(rollout.key)
             if not realized.failed_step and purpose == "recipe":
                 with self._ledger.change() as change:
                     self._announce(change, plan, realized.state, realized.executed, done, start)

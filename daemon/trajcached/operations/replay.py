@@ -1,68 +1,53 @@
-"""Processes cannot be copied, so a live branch is forked by taking its live steps again."""
+"""An inexact fork of a live branch: its live steps are taken again. Memory may differ even if nothing shows it."""
 
 from collections.abc import Mapping
 from math import inf
 
 from msgspec.structs import replace
 
-from trajcache.errors import Refused
 from trajcache.history import Step
 from trajcached.base.waiting import in_thread
 from trajcached.cache import comparison, reuse
 from trajcached.cache.calls import Calls
 from trajcached.cache.database import Database
-from trajcached.execution.container import Container
+from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine
 from trajcached.execution.executor import Executor
 from trajcached.execution.rollout import Rollout
 from trajcached.execution.uploads import uploads_from
-from trajcached.tables.branches import ForkPoint
+from trajcached.tables.branches import Branch, ForkPoint
 from trajfs import trees
-from trajfs.mounts import PrivateFiles
 
 Secrets = Mapping[bytes, Mapping[str, bytes]]
 
 
 class Replayer:
-    def __init__(self, db: Database, calls: Calls, engine: Engine, executor: Executor) -> None:
+    def __init__(
+        self, db: Database, calls: Calls, engine: Engine, executor: Executor, containers: Containers
+    ) -> None:
         self._store, self._graph, self._index, self._branches = db.store, db.graph, db.index, db.branches
         self._calls, self._engine, self._executor = calls, engine, executor
+        self._containers = containers
 
-    async def replay(
-        self, point: ForkPoint, seed: bytes, private: PrivateFiles, secrets: Secrets, *, accept_inexact: bool
-    ) -> tuple[Container | None, str]:
-        """A container with the processes of `point`, which the caller closes, and why it is inexact if it is."""
+    async def replay(self, point: ForkPoint, fork: Branch) -> str:
+        """Start the processes of `point` in the container of `fork`, which the caller closes if this fails.
+
+        Gives the first difference that was seen, if any was.
+        """
         assert point.parent is not None and point.live_since is not None
-        branch, flaws = point.parent, []
-
-        def differs(flaw: str) -> None:
-            if not accept_inexact:
-                raise Refused(
-                    f"branch {branch.record.id} has running processes that cannot be reproduced: {flaw}; "
-                    f"fork it with accept_inexact, or use the state {point.state[:12]} for its files alone"
-                )
-            flaws.append(flaw)
-
-        steps = list(self._branches.history(branch.record, point.live_since, point.index))
-        for step in steps:
-            original = self._index.execution(step.execution_id)
-            if original.networked:
-                differs(f"step {step.index} used the network, and a replay would repeat that")
-            if original.ending == "cancelled":
-                differs(f"step {step.index} was interrupted, and a replay cannot stop at the same point")
-        with self._engine.rollout(
-            self._branches.point(branch, point.live_since).state, "replay", seed
-        ) as rollout:
-            rollout.private = private
-            try:
-                for step in steps:
-                    if flaw := await self._take_again(rollout, step, secrets):
-                        differs(f"step {step.index} differed when it was replayed ({flaw})")
-            except BaseException:
-                if container := rollout.container:
-                    await in_thread(lambda _: container.close())
-                raise
-            return rollout.container, flaws[0] if flaws else ""
+        branch, secrets, flaws = point.parent, self._containers.secrets(), []
+        before = self._branches.point(branch, point.live_since)
+        with self._engine.rollout(before.state, "replay", fork.seed) as rollout:
+            rollout.key = fork.record.id
+            for step in self._branches.history(branch.record, point.live_since, point.index):
+                original = self._index.execution(step.execution_id)
+                if original.networked:
+                    flaws.append(f"step {step.index} used the network, and the replay repeated that")
+                if original.ending == "cancelled":
+                    flaws.append(f"step {step.index} was interrupted, and the replay stopped it elsewhere")
+                if step.kind != "commit" and (flaw := await self._take_again(rollout, step, secrets)):
+                    flaws.append(f"step {step.index} differed when it was replayed ({flaw})")
+        return flaws[0] if flaws else ""
 
     async def _take_again(self, rollout: Rollout, step: Step, secrets: Secrets) -> str:
         """How the step differed this time, if it did."""

@@ -1,30 +1,30 @@
-"""What callers do with branches: step, fork and release them. Keeps the sandboxes of live ones."""
+"""What callers do with one branch: step it, read it, and release it."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import ExitStack, asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
 from msgspec.structs import replace
 
-from trajcache.actions import Reuse
-from trajcache.errors import LimitExceeded
+from trajcache.errors import Refused
+from trajcache.history import Owner
 from trajcache.names import BranchId, StateId
 from trajcached.base import clock
-from trajcached.base.waiting import Admission, KeyedLocks, in_thread
+from trajcached.base.waiting import in_thread
 from trajcached.cache.calls import Call
 from trajcached.cache.database import Database
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.reuse import LIVE, Judgement
-from trajcached.execution.branch_rollout import BranchRollout, PrivateFolder
-from trajcached.execution.container import Container
+from trajcached.execution.branch_rollout import BranchRollout
+from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine
-from trajcached.execution.executor import Executor
-from trajcached.execution.rollout import StepOutcome
+from trajcached.execution.executor import RESTARTED, Executor
+from trajcached.execution.private_folder import PrivateFolder
+from trajcached.execution.rollout import OVERLAP, StepOutcome
 from trajcached.execution.uploads import Upload
-from trajcached.operations.replay import Replayer
 from trajcached.operations.targets import Target
 from trajcached.tables.branches import Branch, Cohort, ForkPoint
-from trajfs.mounts import PrivateFiles
 
 Taken = tuple[StepOutcome, Branch]
 
@@ -36,17 +36,14 @@ class Rollouts:
         private_folder: PrivateFolder,
         engine: Engine,
         executor: Executor,
-        replayer: Replayer,
-        admission: Admission,
-        most_live: int,
+        containers: Containers,
     ) -> None:
         self._ledger, self._graph, self._events, self._branches = db.ledger, db.graph, db.events, db.branches
-        self._engine, self._executor, self._replayer = engine, executor, replayer
+        self._engine, self._executor, self._containers = engine, executor, containers
         self.private_folder = private_folder
-        self._admission, self._most_live = admission, most_live
-        self._locks = KeyedLocks()
-        self.containers: dict[BranchId, Container] = {}
-        self._stepping: dict[BranchId, BranchRollout] = {}
+        # All who use a branch share one rollout. Both are changed under the ledger's lock.
+        self._in_use: dict[BranchId, BranchRollout] = {}
+        self._users: Counter[BranchId] = Counter()
 
     def judge(self, target: Target, call: Call, key: bytes) -> Judgement:
         """Whether this step would be a hit. Safe in any thread."""
@@ -54,6 +51,8 @@ class Rollouts:
             return LIVE
         if target.point.parent is None:
             return self._engine.judge(self._engine.rollout(target.state, "branch", b"unused"), call, key)
+        if target.branch and self._containers.busy(target.branch.record.id):
+            return OVERLAP
         return self._engine.judge(self._rollout(target.branch, target.point), call, key)
 
     def try_hit(self, target: Target, call: Call) -> Taken | None:
@@ -63,7 +62,7 @@ class Rollouts:
             if target.point.live_since is not None:
                 return None
             if branch and (
-                branch.record.id in self._locks.busy or self._branches.get_open(branch.record.id) != branch
+                branch.record.id in self._in_use or self._branches.get_open(branch.record.id) != branch
             ):
                 return None
             rollout = self._rollout(branch, target.point)
@@ -73,123 +72,117 @@ class Rollouts:
             outcome = self._engine.take_hit(change, rollout, call, judgement)
         return outcome, rollout.branch
 
-    def files_now(self, branch: Branch) -> StateId | None:
-        """What a live branch's processes have written so far, as a state. Blocks."""
-        container = self.containers.get(branch.record.id)
-        return self._executor.peek(container, branch.record.head) if container else None
-
     async def exec(self, target: Target, call: Call, transcript: Transcript) -> Taken:
-        async with self.entered(target) as rollout:
-            if rollout.keeps_processes and not rollout.container:
-                rollout.admit = self._need_room
-            self._stepping[branch_id := rollout.branch.record.id] = rollout
-            try:
-                return await self._engine.step(rollout, call, transcript), rollout.branch
-            finally:
-                del self._stepping[branch_id]
+        async with self.sharing(target) as rollout:
+            return await self._engine.step(rollout, call, transcript), rollout.branch
+
+    async def put(self, target: Target, uploads: Iterable[Upload], owner: Owner = "agent") -> Taken:
+        async with self.sharing(target) as rollout:
+            return await self._engine.put(rollout, uploads, owner), rollout.branch
+
+    async def exec_beside(
+        self, branch: Branch, call: Call, transcript: Transcript, lost: str
+    ) -> Taken | None:
+        """Run a command among a live branch's processes, as the one step of a throwaway fork.
+
+        The branch then loses its processes, for the cause `lost`, and keeps nothing that was written meanwhile.
+        Gives None if the branch has no processes any more, or has taken another step.
+        """
+        async with self.alone(branch.record.id) as owner:
+            await in_thread(lambda _: self._executor.catch_up(owner))
+            if not owner.is_live or self._branches.has_acted(owner.branch, branch.record.length):
+                return None
+            with self._rollout(None, self._branches.point(owner.branch)) as guest:
+                try:
+                    await in_thread(lambda _: self._executor.hand_over(owner, guest, lost))
+                    return await self._engine.execute(guest, call, LIVE, transcript), guest.branch
+                finally:
+                    await self._engine.discard(guest.key)
 
     def interrupt(self, branch_id: BranchId) -> bool:
-        """End the branch's running command and keep its step. Safe in any thread."""
-        rollout = self._stepping.get(branch_id)
-        if interruption := rollout and rollout.interruption:
-            interruption.request()
-        return bool(interruption)
+        """End the branch's running commands and keep their steps. Safe in any thread."""
+        container = self._containers.busy(branch_id)
+        return container is not None and container.interrupt()
 
-    async def put(self, target: Target, uploads: Iterable[Upload]) -> Taken:
-        self._admission.check()
-        async with self.entered(target) as rollout:
-            await self._engine.wind_down(rollout, only_if_quiet=True)
-            await self._engine.make_present(rollout.head)
-            return await in_thread(lambda _: self._executor.put(rollout, uploads)), rollout.branch
+    def catch_up(self, branch_id: BranchId) -> Branch:
+        """The branch, with all that its processes have written in its head. Blocks."""
+        with self._using(branch_id) as rollout:
+            self._executor.catch_up(rollout)
+            return rollout.branch
+
+    def files_now(self, target: Target) -> StateId:
+        """What the target's processes and running commands have written so far, with no step. Blocks."""
+        if not (target.branch and self._containers.busy(target.branch.record.id)):
+            return target.state
+        with self._using(target.branch.record.id) as rollout:
+            return self._executor.peek(rollout)
 
     @asynccontextmanager
-    async def entered(self, target: Target) -> AsyncIterator[BranchRollout]:
-        """The sole use of a branch, or a throwaway one. Processes that were lost in a restart are replayed."""
-        async with self._locks.holding(target.branch.record.id if target.branch else object()):
-            # Under the ledger's lock, a hit that began before this branch was marked busy has landed.
-            with self._ledger.lock:
-                branch = target.branch and self._branches.get_open(target.branch.record.id)
-            rollout = self._rollout(branch, target.point)
-            rollout.private = self.private_folder.read(rollout.branch)
-            branch_id = rollout.branch.record.id
-            with rollout:
-                rollout.container = self.containers.get(branch_id)
-                if rollout.branch.live_since is not None and rollout.container is None:
-                    point = self._branches.point(branch) if branch else target.point
-                    private = self.private_folder.read_before_live(branch_id)
-                    rollout.container, _ = await self._replay(
-                        point, rollout.seed, private, accept_inexact=False
-                    )
-                try:
-                    yield rollout
-                finally:
-                    await self._leave(rollout)
+    async def sharing(self, target: Target) -> AsyncIterator[BranchRollout]:
+        """An open branch beside its other steps, or else a throwaway one."""
+        if target.branch is None:
+            if target.point.live_since is not None:
+                raise refusal_of_live(target.point, "a step cannot start from them without a branch")
+            with self._rollout(None, target.point) as rollout:
+                yield rollout
+            return
+        with self._using(target.branch.record.id) as rollout:
+            async with rollout.callers.sharing():
+                rollout.branch.check_open()
+                yield rollout
 
-    def fork_plain(self, cohort: Cohort) -> Cohort:
-        """Safe in any thread."""
-        with self._ledger.change() as change:
-            self._graph.record(cohort.first.record.base)
-            return self._branches.add(change, cohort)
-
-    async def fork_live(
-        self, target: Target, count: int, reuse: Reuse | None, lifetime_seconds: float, accept_inexact: bool
-    ) -> Cohort:
-        """All the forks or none. If the caller is cancelled, their sandboxes are closed."""
-        point = target.point
-        if target.branch and target.branch.record.id in self.containers:
-            async with self.entered(target) as rollout:
-                await self._engine.wind_down(rollout, only_if_quiet=True)
-            point = self._branches.point(rollout.branch)
-        cohort = self._branches.plan(point, count, reuse, lifetime_seconds)
-        if point.live_since is None:
-            return self.fork_plain(cohort)
-        self._need_room(count)
-        containers: dict[BranchId, Container | None] = {}
-        flaws = [cohort.first.record.inexact]
-
-        async def replay(member: Branch) -> None:
-            containers[member.record.id], flaw = await self._replay(
-                point, member.seed, (), accept_inexact=accept_inexact
-            )
-            flaws.append(flaw)
-
-        try:
-            try:
-                async with trio.open_nursery() as nursery:
-                    for number in range(count):
-                        nursery.start_soon(replay, cohort.member(number))
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
-            first = cohort.first.with_record(inexact=next(filter(None, flaws), ""))
-            cohort = self.fork_plain(replace(cohort, first=first))
-        except BaseException:
-            await _close(containers.values())
-            raise
-        for number, container in enumerate(
-            containers[cohort.member(number).record.id] for number in range(count)
-        ):
-            self._keep(cohort.member(number), container)
-        return cohort
+    @asynccontextmanager
+    async def alone(self, branch_id: BranchId) -> AsyncIterator[BranchRollout]:
+        """A branch, once none of its steps is under way."""
+        with self._using(branch_id) as rollout:
+            async with rollout.callers.alone():
+                yield rollout
 
     async def release(self, branch_ids: list[BranchId]) -> None:
         for branch_id in branch_ids:
-            async with self._locks.holding(branch_id):
+            async with self.alone(branch_id) as rollout:
                 with self._ledger.change() as change:
-                    branch = self._branches.get(branch_id)
-                    if not branch.released_ns(clock.now_ns()):
-                        event = self._events.emit(change, "released", branch=branch_id)
-                        self._branches.save(change, branch.with_record(released_ns=event.time_ns))
-                await _close([self.containers.pop(branch_id, None)])
+                    rollout.release(change)
+                await self._engine.end(rollout, "it was released")
             await trio.lowlevel.checkpoint()
 
-    async def end_expired(self) -> None:
+    async def tidy(self) -> None:
+        """Release the live branches whose lifetime is over, and close containers that have long been idle."""
         now = clock.now_ns()
-        expired = [each for each in self.containers if self._branches.get(each).released_ns(now)]
-        await self.release([each for each in expired if each not in self._locks.busy])
+        expired = [each for each in self._live() if self._branches.get(each).released_ns(now)]
+        await self.release([each for each in expired if each not in self._in_use])
+        if self._containers.has_overdue:
+            await in_thread(lambda _: self._containers.close_overdue())
 
     async def close(self) -> None:
-        containers, self.containers = self.containers, {}
-        await _close(containers.values())
+        """For a daemon that is stopping, and has no step under way."""
+        for branch_id in self._live():
+            async with self.alone(branch_id) as rollout:
+                await self._engine.end(rollout, RESTARTED)
+        await in_thread(lambda _: self._containers.close_all())
+
+    def _live(self) -> list[BranchId]:
+        """A fork that is being made has a container before it exists."""
+        return [
+            key for key in self._containers.live() if isinstance(key, BranchId) and self._branches.find(key)
+        ]
+
+    @contextmanager
+    def _using(self, branch_id: BranchId) -> Iterator[BranchRollout]:
+        # Under the ledger's lock, a hit that began before the branch was marked as in use has landed.
+        with self._ledger.lock:
+            if branch_id not in self._in_use:
+                branch = self._branches.get(branch_id)
+                self._in_use[branch_id] = self._rollout(branch, self._branches.point(branch)).__enter__()
+            self._users[branch_id] += 1
+        try:
+            yield self._in_use[branch_id]
+        finally:
+            with self._ledger.lock:
+                self._users[branch_id] -= 1
+                if not self._users[branch_id]:
+                    del self._users[branch_id]
+                    self._in_use.pop(branch_id).__exit__()
 
     def _rollout(self, branch: Branch | None, point: ForkPoint) -> BranchRollout:
         unborn = None
@@ -199,43 +192,10 @@ class Rollouts:
             unborn = Cohort(branch, 1)
         return BranchRollout(self._graph, self._events, self._branches, self.private_folder, branch, unborn)
 
-    async def _replay(
-        self, point: ForkPoint, seed: bytes, private: PrivateFiles, *, accept_inexact: bool
-    ) -> tuple[Container | None, str]:
-        secrets = {
-            digest: values
-            for container in self.containers.values()
-            for digest, values in container.secrets.items()
-        }
-        return await self._replayer.replay(point, seed, private, secrets, accept_inexact=accept_inexact)
 
-    async def _leave(self, rollout: BranchRollout) -> None:
-        if rollout.branch.throwaway:
-            await _close([rollout.container])
-        else:
-            rollout.branch = self._keep(rollout.branch, rollout.container)
-
-    def _keep(self, branch: Branch, container: Container | None) -> Branch:
-        if container:
-            self.containers[branch.record.id] = container
-            return branch
-        self.containers.pop(branch.record.id, None)
-        if branch.live_since is not None:
-            branch = replace(branch, live_since=None)
-            with self._ledger.change() as change:
-                self._branches.save(change, branch)
-        return branch
-
-    def _need_room(self, count: int = 1) -> None:
-        if len(self.containers) + count > self._most_live:
-            raise LimitExceeded(
-                f"{len(self.containers)} branches have running processes, and limits.live_branches is "
-                f"{self._most_live}; release some"
-            )
-
-
-async def _close(containers: Iterable[Container | None]) -> None:
-    """Finishes even if the caller is cancelled."""
-    closing = ExitStack()
-    if [closing.callback(container.close) for container in containers if container]:
-        await in_thread(lambda _: closing.close())
+def refusal_of_live(point: ForkPoint, why: str) -> Refused:
+    assert point.parent is not None
+    return Refused(
+        f"branch {point.parent.record.id} has running processes at step {point.index}, and {why}; fork it with "
+        "accept_inexact to replay its steps, or with files_only to leave the processes out"
+    )

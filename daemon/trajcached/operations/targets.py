@@ -1,7 +1,7 @@
 """From whatever a user calls a state to the state."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import TypeVar
 
@@ -39,12 +39,21 @@ class Target(Struct, frozen=True):
 
 
 class Targets:
-    def __init__(self, db: Database, remote: Remote) -> None:
+    def __init__(self, db: Database, remote: Remote, catch_up: Callable[[BranchId], Branch]) -> None:
         self._graph, self._branches, self._derivations = db.graph, db.branches, db.derivations
-        self._remote = remote
+        self._remote, self._catch_up = remote, catch_up
 
     def resolve(self, text: str) -> Target:
-        """Blocks if the target is unknown here and there is a remote."""
+        """A live branch's head is first moved on to all that its processes have written. Blocks."""
+        target = self.locate(text)
+        branch = target.point.parent
+        if branch and branch.live_since is not None and (target.branch or text.endswith("@last")):
+            self._catch_up(branch.record.id)
+            return self._resolve(text)
+        return target
+
+    def locate(self, text: str) -> Target:
+        """The target as it is stored. Blocks if it is unknown here and there is a remote."""
         try:
             return self._resolve(text)
         except NotFound:

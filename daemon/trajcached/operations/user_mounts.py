@@ -9,26 +9,28 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from trajcache.actions import Action, Reuse
+from trajcache.actions import Reuse
 from trajcache.errors import NotFound, Refused, TrajCacheError
 from trajcache.names import BranchId, StateId
 from trajcached.base import clock
 from trajcached.base.waiting import Admission, KeyedLocks, in_thread
+from trajcached.cache.adoption import Window
 from trajcached.cache.calls import Call, Calls
 from trajcached.cache.database import Database
 from trajcached.cache.reuse import MIXED, Judgement, obstacle
 from trajcached.execution.engine import Engine
-from trajcached.execution.recorder import Recorder, Start, Work
+from trajcached.execution.recorder import Recorder
 from trajcached.execution.rollout import Rollout
+from trajcached.execution.work import Ran, Saved, Setting, Start, Work
 from trajcached.operations.rollouts import Rollouts
 from trajcached.operations.targets import Target
 from trajcached.sandbox import Finish
-from trajfs.mounts import Mount, Mounter, Owner, PrivateFiles
+from trajfs.mounts import Mount, Mounter, Owner, PrivateFiles, Snapshot
+from trajfs.store import Batch
 
 _log = logging.getLogger(__name__)
-_COMMITTED = Judgement("commit", "a mount was committed")
+_COMMITTED = Saved(Judgement("commit", "a mount was committed"))
 
 
 class ExternalStep(Struct, frozen=True):
@@ -123,8 +125,7 @@ class UserMounts:
                 mounted.secrets |= set(step.call.secrets.values())
             self._admission.check()
             if mounted.branch and not (stuck := self._why_stuck(mounted)):
-                branch = self._branches.get(mounted.branch)
-                async with self._rollouts.entered(Target(self._branches.point(branch), branch)) as rollout:
+                async with self._rollouts.alone(mounted.branch) as rollout:
                     if not (stuck := self._why_stuck(mounted)):
                         result = await self._record(mounted, rollout, step, rollout.branch.record.reuse, tag)
                         mounted.length = rollout.branch.record.length
@@ -202,39 +203,40 @@ class UserMounts:
     async def _record(
         self, mounted: UserMount, rollout: Rollout, step: ExternalStep | None, reuse: Reuse | None, tag: str
     ) -> tuple[StateId, str]:
+        def take_snapshot(batch: Batch, window: Window | None, keeps_private: bool) -> Snapshot:
+            return mounted.mount.snapshot(batch, window, keeps_private=keeps_private)
+
         def record(_: object) -> tuple[StateId, str]:
+            next_start = Start.now()
             # The mount's own seed, times and private files are what the step really had.
-            rollout.seed, rollout.private = mounted.seed, mounted.private
-            parent, next_start = self._graph.state(mounted.state), Start.now()
-            work = Work(
-                "commit", Action("commit"), _COMMITTED, parent, mounted.start, keeps_mount=True, tag=tag
+            setting = Setting(
+                self._graph.state(mounted.state),
+                mounted.start,
+                mounted.seed,
+                mounted.private,
+                mounted.mount.arrangement,
+                was_live=bool(step and mounted.live),
+                is_users_mount=True,
+                tag=tag,
             )
+            work: Work = _COMMITTED
             with self._engine.transcript(step.call.secrets if step else {}) as transcript:
                 if step:
                     transcript.mask(mounted.secrets)
                     transcript.write(1, step.stdout)
                     transcript.write(2, step.stderr)
                     call = self._calls.prepare(step.call.action, reuse, step.call.secrets, step.call.runtime)
-                    work = replace(
-                        work,
-                        kind="exec",
-                        action=call.action,
-                        miss=self._miss(call, mounted),
-                        finish=step.finish,
-                        call=call,
-                        fingerprint=mounted.fingerprint,
-                        transcript=transcript,
-                        duration_ns=step.duration_ns,
-                        was_live=mounted.live,
-                    )
+                    miss = self._miss(call, mounted)
+                    work = Ran(call, miss, step.finish, mounted.fingerprint, transcript, step.duration_ns)
                     # Its processes run on even if the step cannot be stored.
                     mounted.live |= step.finish.processes_left
-                outcome, own = self._recorder.record(rollout, mounted.mount, work)
+                outcome, snapshot, _ = self._recorder.record(rollout, take_snapshot, setting, work)
+            mounted.mount.settle(own := snapshot.state)
             if step and not step.finish.processes_left:
                 mounted.live, mounted.secrets = False, frozenset()
             self._graph.hold(own.id)
             self._graph.let_go(mounted.state)
-            mounted.state, mounted.private, mounted.start = own.id, rollout.private, next_start
+            mounted.state, mounted.private, mounted.start = own.id, snapshot.private, next_start
             mounted.steps, mounted.fingerprint = 0, self._engine.fingerprint(own.id)
             return rollout.head, outcome.reason if outcome and step else ""
 

@@ -15,7 +15,7 @@ from trajcached.base import clock
 from trajcached.cache.calls import Calls
 from trajcached.cache.index import Index
 from trajcached.cache.outputs import read_output
-from trajcached.execution.branch_rollout import PrivateFolder
+from trajcached.execution.private_folder import PrivateFolder
 from trajcached.records.book import RecordBook
 from trajcached.tables.branches import Branch, Branches
 from trajcached.tables.graph import Graph

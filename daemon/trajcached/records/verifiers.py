@@ -8,16 +8,18 @@ from trajcache.bundle.hashed_secrets import HashedSecrets
 from trajcache.bundle.step_nodes import MAX_STREAM_BYTES
 from trajcache.bundle.values import shortened
 from trajcache.history import BranchRecord, Execution
-from trajcache.records import Record, VerifierResult, VerifierRun, VerifierStatus
+from trajcache.records import Record, VerifierPlace, VerifierResult, VerifierRun, VerifierStatus
 from trajcached.base.waiting import in_thread
 from trajcached.cache.calls import Call
+from trajcached.cache.outputs import Transcript
 from trajcached.execution.engine import Engine
-from trajcached.operations.rollouts import Rollouts
+from trajcached.operations.rollouts import Rollouts, Taken
 from trajcached.operations.targets import Target
 from trajcached.records.book import Place, RecordBook, step_of
 from trajcached.records.history import HistoryReader, StoredHistory
-from trajcached.tables.branches import Branches
+from trajcached.tables.branches import Branch, Branches
 
+_RAN_BESIDE = "a verifier ran beside them"
 _CANNOT_RUN = 126  # From here up, the shell could not run the command, or a signal ended it.
 
 
@@ -35,17 +37,31 @@ class Verifiers:
         # The step is fixed now: the branch may move on while the verifier runs.
         branch = self._branches.get(place.branch)
         step = step_of(branch, place.step, result)
-        fork = Target(self._branches.point(branch, step))
-        outcome, throwaway = await self._rollouts.exec(
-            fork, replace(call, owner="verifier"), self._engine.transcript(call.secrets)
-        )
+        call, transcript = replace(call, owner="verifier"), self._engine.transcript(call.secrets)
+        (outcome, throwaway), where = await self._run_at(branch, step, call, transcript)
+        step = throwaway.record.forked_at  # the processes' last writes may have made one more
 
         def record(_: object) -> Record:
-            run = run_of(self._read_history(lambda: True), throwaway.record, call.action, outcome.execution)
-            judged = replace(result, status=verdict_of(outcome.execution), run=run)
+            seeded = branch if where == "beside" else throwaway
+            run = run_of(self._read_history(lambda: True), seeded.record, call.action, outcome.execution)
+            judged = replace(result, status=verdict_of(outcome.execution), run=replace(run, place=where))
             return self._book.add(Place(place.branch, str(step)), judged, supersedes)
 
         return await in_thread(record)
+
+    async def _run_at(
+        self, branch: Branch, step: int, call: Call, transcript: Transcript
+    ) -> tuple[Taken, VerifierPlace]:
+        """As close to the rollout's processes as can be."""
+        if step == branch.record.length and branch.live_since is not None:
+            if taken := await self._rollouts.exec_beside(branch, call, transcript, _RAN_BESIDE):
+                return taken, "beside"
+            branch = self._branches.get(branch.record.id)
+            step = step if self._branches.has_acted(branch, step) else branch.record.length
+        point = self._branches.point(branch, None if step == branch.record.length else step)
+        is_whole = point.live_since is None and not point.lost
+        files = Target(replace(point, live_since=None, lost=""))
+        return await self._rollouts.exec(files, call, transcript), "fork" if is_whole else "files"
 
 
 def verdict_of(execution: Execution) -> VerifierStatus:
@@ -55,13 +71,13 @@ def verdict_of(execution: Execution) -> VerifierStatus:
 
 
 def run_of(
-    history: StoredHistory, throwaway: BranchRecord, action: Action, execution: Execution
+    history: StoredHistory, seeded_by: BranchRecord, action: Action, execution: Execution
 ) -> VerifierRun:
     """Masked now: the record may outlast the steps and the seed that tell what to mask, and it is cut."""
     scrubber = Scrubber(hashed=HashedSecrets(history.hash_secret))
-    for each in action, *history.makers(throwaway.base):
+    for each in action, *history.makers(execution.parent):
         scrubber.learn_action(each)
-    for seeded in history.entropy(throwaway):
+    for seeded in history.entropy(seeded_by):
         scrubber.add_entropy(seeded)
     streams = [history.output(output) or b"" for output in (execution.stdout, execution.stderr)]
     scrubber.seeking = True

@@ -89,6 +89,7 @@ class CatalogCalls(CallGroup):
         execution = self.parts.index.execution(step.execution_id)
         result = step_result(execution, step.status, step.reason)
         result.branch, result.index, result.live = step.branch, step.index, step.live
+        result.lost_processes = step.lost_processes
         action = wire.action_message(replace(step.action, stdin=b""))
         if action.ByteSize() > _MOST_ACTION_BYTES:
             action = pb.Action(tool=action.tool)

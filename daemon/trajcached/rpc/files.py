@@ -76,7 +76,7 @@ class FileCalls(CallGroup):
         self, requests: Iterator[pb.PutFilesRequest], context: grpc.ServicerContext
     ) -> pb.PutFilesResponse:
         first = next(requests, None) or pb.PutFilesRequest()
-        target = self.parts.targets.resolve(first.target)
+        target = self.parts.targets.locate(first.target)
         # Everything is received first, so that a slow or vanishing client never holds a branch half-written.
         with tempfile.SpooledTemporaryFile(wire.PIECE_BYTES, dir=str(self.parts.scratch)) as spool:
             headers: list[tuple[pb.FileInfo, int]] = []
@@ -167,8 +167,8 @@ class FileCalls(CallGroup):
     def _readable(
         self, text: str, context: grpc.ServicerContext, *, contents: bool = True
     ) -> Iterator[State]:
-        parts, target = self.parts, self.parts.targets.resolve(text)
-        state_id = (target.branch and parts.rollouts.files_now(target.branch)) or target.state
+        parts = self.parts
+        state_id = parts.rollouts.files_now(parts.targets.locate(text))
         with parts.graph.holding(state_id):
             record = parts.graph.record(state_id)
             if contents and record.evicted:

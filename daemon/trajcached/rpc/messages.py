@@ -92,6 +92,7 @@ def taken_result(taken: Taken) -> pb.StepResult:
     outcome, branch = taken
     result = step_result(outcome.execution, outcome.status, outcome.reason)
     result.branch, result.index, result.live = branch.record.id, branch.record.length, outcome.live
+    result.lost_processes = outcome.lost_processes
     return result
 
 

@@ -14,6 +14,7 @@ from trajcached.execution.engine import Engine
 from trajcached.fleet.keys import Keys
 from trajcached.host.fingerprint import Fingerprints
 from trajcached.operations.audit import Auditor
+from trajcached.operations.forks import Forks
 from trajcached.operations.imports import Imports
 from trajcached.operations.labels import Labels
 from trajcached.operations.lookups import Lookups
@@ -46,6 +47,7 @@ class Parts(Database, frozen=True, kw_only=True):
     labels: Labels
     recipes: Recipes
     rollouts: Rollouts
+    forks: Forks
     auditor: Auditor
     imports: Imports
     user_mounts: UserMounts

@@ -14,6 +14,7 @@ from trajcache.v1 import trajcache_pb2 as pb
 from trajcached.cache.calls import Call
 from trajcached.cache.outputs import Transcript, read_output, stream_output
 from trajcached.execution.rollout import StepOutcome
+from trajcached.operations.forks import ForkOrder
 from trajcached.operations.recipes import Progress, Realized, ResolvedRecipe
 from trajcached.operations.rollouts import Taken
 from trajcached.operations.targets import Target
@@ -160,14 +161,17 @@ class StepCalls(CallGroup):
 
     def branch(self, request: pb.BranchRequest, caller: Caller) -> pb.BranchResponse:
         self.refuse_if_stopping()
-        parts, target = self.parts, self.parts.targets.resolve(request.target)
-        how = (request.count or 1, reuse_of(request.reuse), request.lifetime_seconds)
-        if target.point.live_since is None:
-            cohort = parts.rollouts.fork_plain(
-                parts.branches.plan(target.point, *how, Membership(request.job, request.task))
-            )
-        else:
-            cohort = caller.wait(lambda: parts.rollouts.fork_live(target, *how, request.accept_inexact))
+        forks = self.parts.forks
+        order = ForkOrder(
+            self.parts.targets.resolve(request.target).point,
+            request.count or 1,
+            reuse_of(request.reuse),
+            request.lifetime_seconds,
+            request.accept_inexact,
+            request.files_only,
+            Membership(request.job, request.task),
+        )
+        cohort = forks.try_plain(order) or caller.wait(lambda: forks.fork_live(order))
         prefix, record = cohort.prefix, cohort.first.record
         response = pb.BranchResponse(
             prefix=prefix, count=cohort.count, state=record.head, inexact=record.inexact
@@ -190,12 +194,12 @@ class StepCalls(CallGroup):
 
     def _step_of(self, request: pb.ExecRequest) -> tuple[Target, Call]:
         self.refuse_if_stopping()
-        target = self.parts.targets.resolve(request.target)
+        target = self.parts.targets.locate(request.target)
         call = self.call_of(request.action, reuse_of(request.reuse) or target.reuse)
         return target, replace(call, owner=wire.owner_of(request.owner)) if request.owner else call
 
     def _lookup_step(self, query: pb.StepQuery, room: int) -> pb.LookupResponse:
-        parts, target = self.parts, self.parts.targets.resolve(query.target)
+        parts, target = self.parts, self.parts.targets.locate(query.target)
         call = self.call_of(query.action, reuse_of(query.reuse) or target.reuse, query.runtime)
         execution, reason = parts.lookups.step(target, call)
         if execution is None:

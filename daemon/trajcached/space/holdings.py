@@ -3,6 +3,7 @@
 from trajcached.base.config import Config
 from trajcached.cache.calls import Calls
 from trajcached.cache.database import Database
+from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine
 from trajcached.operations.rollouts import Rollouts
 from trajcached.operations.user_mounts import UserMounts
@@ -16,5 +17,6 @@ class Holdings(Database, frozen=True):
     records: RecordBook
     calls: Calls
     engine: Engine
+    containers: Containers
     rollouts: Rollouts
     user_mounts: UserMounts

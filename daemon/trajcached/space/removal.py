@@ -26,7 +26,7 @@ class RemovalTarget(Struct, frozen=True):
 
     @classmethod
     def of(cls, targets: Targets, text: str) -> "RemovalTarget":
-        target = targets.resolve(text)
+        target = targets.locate(text)
         if target.branch:
             return cls(target.branch.record.id)
         return cls(target.state, "" if NAME_LIKE.fullmatch(text) or "@" in text else text)

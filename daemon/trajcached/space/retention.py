@@ -184,7 +184,7 @@ class Retention:
             branch = family.rows.get(branch_id)
             if branch and branch.forgotten:
                 continue
-            in_use = branch_id in mounted or branch_id in db.rollouts.containers
+            in_use = branch_id in mounted or db.containers.busy(branch_id) is not None
             is_needed = in_use or branch_id in self.kept_forks or branch_id in barrier.branches
             if is_needed or (branch and not self._is_over(branch, barrier)):
                 staying += 1

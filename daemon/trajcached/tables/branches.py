@@ -32,6 +32,7 @@ class Branch(Struct, frozen=True, array_like=True):
     `live_since` is the last step after which no process was running, if some have been since.
     `has_private` says that a step wrote into an entropy region. A `throwaway` served a single step.
     A `forgotten` one is the tombstone of a deleted member of a cohort.
+    `lost` is why the branch lost its processes, until a step has told of it.
     """
 
     record: BranchRecord
@@ -40,6 +41,7 @@ class Branch(Struct, frozen=True, array_like=True):
     has_private: bool = False
     throwaway: bool = False
     forgotten: bool = False
+    lost: str = ""
 
     @property
     def seed(self) -> bytes:
@@ -54,6 +56,10 @@ class Branch(Struct, frozen=True, array_like=True):
         record = self.record
         expired = record.expires_ns if record.expires_ns and record.expires_ns <= now_ns else None
         return record.released_ns or expired
+
+    def check_open(self) -> None:
+        if self.released_ns(clock.now_ns()):
+            raise Refused(f"branch {self.record.id} has been released; fork it to go on from where it ended")
 
     def with_record(self, **fields: object) -> "Branch":
         return replace(self, record=replace(self.record, **fields))
@@ -78,6 +84,7 @@ class ForkPoint(Struct, frozen=True):
     parent: Branch | None = None
     index: int = 0
     live_since: int | None = None
+    lost: str = ""
 
 
 class _StepRow(Struct, frozen=True, array_like=True):
@@ -115,8 +122,7 @@ class Branches:
 
     def get_open(self, branch_id: BranchId) -> Branch:
         branch = self.get(branch_id)
-        if branch.released_ns(clock.now_ns()):
-            raise Refused(f"branch {branch_id} has been released; fork it to go on from where it ended")
+        branch.check_open()
         return branch
 
     def members(self, cohort: Cohort) -> Iterator[Branch]:
@@ -164,7 +170,7 @@ class Branches:
             job=membership.job or (parent.job if parent else ""),
             task=membership.task or (parent.task if parent else ""),
         )
-        return Cohort(Branch(record, os.urandom(32), point.live_since), count)
+        return Cohort(Branch(record, os.urandom(32), point.live_since, lost=point.lost), count)
 
     def add(self, change: Change, cohort: Cohort) -> Cohort:
         record = cohort.first.record
@@ -236,11 +242,15 @@ class Branches:
                 return False
             record, last = self.get(record.parent).record, record.forked_at
 
+    def has_acted(self, branch: Branch, after: int) -> bool:
+        """Whether a later step did more than store what was there."""
+        return any(step.kind != "commit" for step in self.history(branch.record, after))
+
     def point(self, branch: Branch, index: int | None = None) -> ForkPoint:
-        """The branch as it was after a step, by default its last."""
+        """The branch as it was after a step, by default as it is now."""
         record = branch.record
-        if index is None or index == record.length:
-            return ForkPoint(record.head, branch, record.length, branch.live_since)
+        if index is None or (index == record.length and not branch.lost):
+            return ForkPoint(record.head, branch, record.length, branch.live_since, branch.lost)
         if index > record.length:
             raise NotFound(f"branch {record.id} has {record.length} steps, so it has no step {index}")
         while record.parent is not None and index <= record.forked_at:

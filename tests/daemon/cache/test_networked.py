@@ -51,10 +51,10 @@ def test_a_fork_that_would_repeat_a_networked_step_is_refused_or_marked(client):
     [branch] = client.branch(workspace(client))
     branch.sh(f"{FETCH} >before", network=True)
     assert branch.sh(f"{gate.sleep} &", network=True).live
-    client.release(*branch.fork())
+    client.release(*branch.fork(accept_inexact=True))
 
     branch.sh(f"{FETCH} >during", network=True)
-    with pytest.raises(Refused, match="step 3 used the network"):
+    with pytest.raises(Refused, match="accept_inexact"):
         branch.fork()
     assert len(gate.waiting()) == 1
     [fork] = client.branch(branch, accept_inexact=True)

@@ -1,5 +1,6 @@
 """Branches whose steps leave processes running."""
 
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,14 +30,14 @@ def test_a_server_answers_later_steps_and_each_fork_has_its_own(client):
     [branch] = client.branch(workspace(client), reuse="first")
     assert branch.sh(SERVE).live
     client.write_file(branch, "page", "one")
-    forks = branch.fork(2)
+    forks = branch.fork(2, accept_inexact=True)
     for fork, text in zip(forks, ("two", "three"), strict=True):
         assert fetch(fork, "page").stdout == b"one"
         fork.sh(f"printf {text} >page")
     results = [fetch(each, "page") for each in (branch, *forks)]
     assert [result.stdout for result in results] == [b"one", b"two", b"three"]
     assert all("still running" in result.reason for result in results)
-    assert fetch(client.branch(f"{branch.id}@2")[0], "page").stdout == b"one"
+    assert fetch(client.branch(f"{branch.id}@2", accept_inexact=True)[0], "page").stdout == b"one"
     assert not fetch(client.branch(f"{branch.id}@0")[0], "page").ok
     client.release(branch, *forks)
 
@@ -66,9 +67,9 @@ def test_a_fork_whose_replay_differs_is_refused_or_marked(client):
     gate = Gate()
     [branch] = client.branch(workspace(client, ROLL))
     branch.sh(f"./roll >seed; {gate.sleep} &")
-    with pytest.raises(Refused, match=r"step 1 differed .*'seed' differed"):
+    with pytest.raises(Refused, match=r"accept_inexact .* files_only"):
         branch.fork(2)
-    eventually(lambda: len(gate.waiting()) == 1, "the refused forks' processes are gone")
+    assert len(gate.waiting()) == 1
     [fork] = client.branch(branch, accept_inexact=True)
     assert "'seed' differed" in client.describe(fork).branch.inexact
     assert fork.sh("pgrep -c sleep").stdout == b"1\n"
@@ -87,7 +88,7 @@ def test_a_recipe_runs_beside_its_processes_and_is_not_reused(client):
     assert not client.lookup(recipe)
 
 
-def test_processes_end_with_a_lifetime_and_come_back_by_replay_after_a_crash(daemon):
+def test_processes_end_with_a_lifetime_and_the_branch_goes_on_after_a_crash(daemon):
     client, lasting, brief = daemon.client(), Gate(), Gate()
     base = workspace(client)
     [branch] = client.branch(base)
@@ -100,7 +101,11 @@ def test_processes_end_with_a_lifetime_and_come_back_by_replay_after_a_crash(dae
     eventually(lambda: not brief.waiting(), "the lifetime has ended the process")
     daemon.restart(signal.SIGKILL)
     eventually(lambda: not lasting.waiting(), "the crash has ended the process")
-    assert branch.sh("pgrep -c sleep").stdout == b"1\n"
+    first, second = branch.sh("pgrep -c sleep"), branch.sh("true")
+    assert (first.stdout, first.live) == (b"0\n", False)
+    assert "lost its processes (the daemon was restarted)" in first.reason
+    assert [entry.result.lost_processes for entry in branch.log()] == [False, True, False]
+    assert first.lost_processes and not second.lost_processes
 
 
 def test_a_secret_stays_masked_while_a_process_holds_it(client):
@@ -120,18 +125,13 @@ def test_a_replay_does_not_wait_for_a_command_that_was_interrupted(client):
         stuck.reached()
         assert client.interrupt(branch)
         assert step.result().live
-        forking = pool.submit(branch.fork)
-        eventually(lambda: forking.done() or stuck.waiting(), "the fork has ended or is stuck")
-        if stuck.waiting():
-            stuck.open()
-        with pytest.raises(Refused, match="step 2 was interrupted"):
-            forking.result()
     [fork] = client.branch(branch, accept_inexact=True)
+    assert "step 2 was interrupted" in client.describe(fork).branch.inexact
     assert fork.sh("pgrep -c sleep").stdout == b"1\n"
     client.release(branch, fork)
 
 
-def test_a_replay_after_a_restart_keeps_the_private_writes(daemon):
+def test_a_restart_keeps_the_private_writes(daemon):
     client = daemon.client()
     [branch] = client.branch(client.declare_entropy(workspace(client), {"id": "uuid"}))
     branch.sh("echo before >id")
@@ -158,9 +158,9 @@ def test_a_replay_that_differs_by_the_time_of_a_put_is_refused(client):
     gate.open()
     eventually(lambda: b"seed" in [each.path for each in client.ls(branch)], "the process has written")
     client.write_file(branch, "page", "one")
-    with pytest.raises(Refused, match=r"step 2 differed .*'seed' differed"):
-        branch.fork()
-    client.release(branch)
+    [fork] = branch.fork(accept_inexact=True)
+    assert re.search("step 2 differed .*'seed' differed", client.describe(fork).branch.inexact)
+    client.release(branch, fork)
 
 
 def test_a_recipe_does_not_take_a_live_branchs_files_for_the_whole(client):
@@ -175,9 +175,9 @@ def test_a_replay_cannot_repeat_a_put_into_an_entropy_region(client):
     [branch] = client.branch(client.declare_entropy(workspace(client), {"id": "uuid"}))
     branch.sh(f"{Gate().sleep} &")
     client.write_file(branch, "id", "mine")
-    with pytest.raises(Refused, match=r"step 2 differed .*entropy region"):
-        branch.fork()
-    client.release(branch)
+    [fork] = branch.fork(accept_inexact=True)
+    assert re.search("step 2 differed .*entropy region", client.describe(fork).branch.inexact)
+    client.release(branch, fork)
 
 
 def test_steps_that_queued_together_cannot_pass_the_limit_on_live_branches(start_daemon):
