@@ -62,7 +62,8 @@ class Daemon:
         if annotations:
             self.options += ["--annotations", annotations]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TRAJCACHE_")}
-        self.own_env = inherited | (env or {})
+        # Whether this machine has a CRIU must not change what a test sees.
+        self.own_env = inherited | {"TRAJCACHE_CRIU": "no-criu"} | (env or {})
         self.env = inherited | {"TRAJCACHE_ADDRESS": self.address, "PATH": f"{BIN}:{os.environ['PATH']}"}
         self.process = None
         self._skipped_alone = 0

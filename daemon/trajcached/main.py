@@ -139,6 +139,7 @@ def _option(name: str, variable: str, metavar: str, help: str, **details: Any) -
 @_option("--annotations", "TRAJCACHE_ANNOTATIONS", "FILE", "Tool definitions.", type=Path)
 @_option("--remote", "TRAJCACHE_REMOTE", "URL", "An object store to share states through.")
 @_option("--metrics", "TRAJCACHE_METRICS", "[HOST:]PORT", "Serve Prometheus metrics; the host is 127.0.0.1.")
+@_option("--criu", "TRAJCACHE_CRIU", "PROGRAM", "The CRIU that takes checkpoints.")
 @_option("--config", "TRAJCACHE_CONFIG", "FILE", "Settings, in TOML. Options and variables win.", type=Path)
 @click.option("--system", is_flag=True, help=f"Default to {_SYSTEM_STORE} and {SYSTEM_SOCKET}.")
 @click.option("--clean-up", is_flag=True, help="Clear a dead daemon's mounts, keep their writes, and exit.")

@@ -100,6 +100,10 @@ class State(Struct, frozen=True, array_like=True, dict=True):
         return bool(self.memory and self.memory.checkpoint)
 
     @property
+    def without_memory(self) -> "State":
+        return msgspec.structs.replace(self, memory=None) if self.memory else self
+
+    @property
     def shown(self) -> bytes:
         """The folder that a mount, a listing and an export show."""
         return WORKSPACE if self.config.kind == "workspace" else b""

@@ -76,6 +76,8 @@ class Config(Struct, frozen=True):
     auto_push: bool = False
     lease_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 15
     remote_retry_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 60
+    criu: Annotated[str, Meta(min_length=1)] = "criu"
+    checkpoint_keys: tuple[Annotated[str, Meta(pattern="^ed25519-[0-9a-f]{64}$")], ...] = ()
     events_kept: Positive = 100_000
     limits: DaemonLimits = field(default_factory=DaemonLimits)
     tls: Tls = field(default_factory=Tls)
