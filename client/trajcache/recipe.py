@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, Self
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, to_builtins
 
 from trajcache.actions import EXEC_TOOL, Action, Limits, Reuse
+from trajcache.edits import COPY_TOOL, SET_TOOL, Settings, Text, check_settings, check_variable_name
 from trajcache.errors import InvalidInput
 from trajcache.text.documents import check_keys, check_values, convert, parse, read_bytes, refuse
 
@@ -17,17 +18,27 @@ if TYPE_CHECKING:
 
 Times = Literal["keep", "ignore"]
 MOST_STEPS = 100_000
-_Text = Annotated[str, Meta(min_length=1)]
 _Count = Annotated[int, Meta(gt=0, le=2**63 - 1)]
 _MAYBE_A_PATH = re.compile(r"/|\.(tar(\.\w+)?|tgz)$")
 _SHELL_STEP = '{"tool": "sh", "args": {"command": "make test"}}'
 _ENTROPY_POLICY = re.compile("machine-id|uuid|remove|random:[1-9][0-9]*")
 
 
-class StepFile(Struct, forbid_unknown_fields=True):
-    """One step: a tool with its args, or an argv."""
+EDIT_FIELDS = ("copy", "set")
+FIELDS_BESIDE_AN_EDIT = ("reuse", "description")
 
-    tool: _Text | None = None
+
+class CopyFile(Struct, forbid_unknown_fields=True):
+    """A file, or a folder's contents, from beside the recipe to a path in the state."""
+
+    source: Text = field(name="from")
+    to: Text
+
+
+class StepFile(Struct, forbid_unknown_fields=True):
+    """One step: a tool with its args, an argv, files to copy, or settings for the later steps."""
+
+    tool: Text | None = None
     args: dict[str, Any] = {}
     argv: Annotated[list[str], Meta(min_length=1)] | None = None
     cwd: str = ""
@@ -43,6 +54,8 @@ class StepFile(Struct, forbid_unknown_fields=True):
     output_bytes: _Count | None = None
     reuse: Reuse | None = None
     secrets: list[str] = []
+    copy: CopyFile | None = None
+    set: Settings | None = None
     description: str = ""
 
 
@@ -50,7 +63,7 @@ class RecipeFile(Struct, forbid_unknown_fields=True):
     """A base and the steps to run on it."""
 
     steps: Annotated[list[StepFile], Meta(max_length=MOST_STEPS)]
-    base: _Text | None = None
+    base: Text | None = None
     rootfs: bool = False
     times: Times = "keep"
     entropy: dict[str, str] = {}
@@ -60,11 +73,12 @@ class RecipeFile(Struct, forbid_unknown_fields=True):
 
 
 class RecipeStep(Struct, frozen=True):
-    """`secrets` names the variables whose values the caller supplies."""
+    """`secrets` names the variables whose values the caller supplies. `copied` is the source of a `copy`."""
 
     action: Action
     reuse: Reuse | None = None
     secrets: tuple[str, ...] = ()
+    copied: Path | None = None
 
 
 class Recipe(Struct, frozen=True):
@@ -104,7 +118,9 @@ class Recipe(Struct, frozen=True):
             if not _ENTROPY_POLICY.fullmatch(policy):
                 choices = "machine-id, random:<bytes>, uuid, remove"
                 refuse(source, f"entropy.{path}", f"{policy[:60]!r} is not one of {choices}")
-        steps = [_step(entry, f"{source}: step {number}") for number, entry in enumerate(data["steps"], 1)]
+        steps = [
+            _step(entry, folder, f"{source}: step {number}") for number, entry in enumerate(data["steps"], 1)
+        ]
         base = written.base or ""
         base_path = _base_path(base, folder, source)
         if base_path is None and not base.startswith("docker://"):
@@ -130,7 +146,8 @@ class Recipe(Struct, frozen=True):
         """Refuse unknown tools and bad arguments before anything runs."""
         for number, step in enumerate(self.steps, 1):
             try:
-                toolbox.resolve(step.action)
+                if step.copied is None:
+                    toolbox.resolve(step.action)
             except InvalidInput as error:
                 refuse(f"{self.source}: step {number}", "", str(error))
 
@@ -140,21 +157,26 @@ def _base_path(base: str, folder: Path, source: str) -> Path | None:
     surely_a_path = base.startswith((".", "/", "~"))
     if "://" in base or not (surely_a_path or _MAYBE_A_PATH.search(base)):
         return None
-    path = (folder / (base if "\0" in base else os.path.expanduser(base))).absolute()
+    path = _beside(folder, base)
     if os.path.exists(path):
         return path
     if surely_a_path:
-        refuse(source, "base", f"{str(path)[:300]!r} does not exist; paths start from the recipe's folder")
+        _refuse_missing(path, source, "base")
     return None
+
+
+def _beside(folder: Path, written: str) -> Path:
+    return (folder / (written if "\0" in written else os.path.expanduser(written))).absolute()
+
+
+def _refuse_missing(path: Path, where: str, place: str) -> NoReturn:
+    refuse(where, place, f"{str(path)[:300]!r} does not exist; paths start from the recipe's folder")
 
 
 def _check_variables(step: StepFile, where: str) -> None:
     for name, variables in (("env", step.env), ("secrets", step.secrets)):
         for variable in variables:
-            if not variable or "=" in variable or "\0" in variable:
-                # What follows "=" may be a secret's value.
-                shown = variable.partition("=")[0][:60] + "=..." * ("=" in variable)
-                refuse(where, name, f"{shown!r} cannot be the name of a variable")
+            check_variable_name(variable, where, name)
     for variable in step.secrets:
         if variable in step.env:
             refuse(where, "secrets", f"{variable!r} is also in env")
@@ -174,18 +196,42 @@ def _refuse_usual_mistakes(entry: Any, where: str) -> None:
         refuse(where, "timeout", "expected a number of seconds, without quotes or a unit")
 
 
-def _step(entry: Any, where: str) -> RecipeStep:
+def _edit(step: StepFile, given: Iterable[str], folder: Path, where: str) -> RecipeStep:
+    kind = "copy" if step.copy else "set"
+    for name in given:
+        if name != kind and name not in FIELDS_BESIDE_AN_EDIT:
+            refuse(where, name, f"does not go with {kind}, which is a step of its own and runs no program")
+    if step.set is not None:
+        check_settings(step.set, where, kind)
+        return RecipeStep(Action(SET_TOOL, to_builtins(step.set)), step.reuse)
+    assert step.copy is not None
+    if "\0" in step.copy.to:
+        refuse(where, "copy.to", "holds a NUL character")
+    if not os.path.exists(source := _beside(folder, step.copy.source)):
+        _refuse_missing(source, where, "copy.from")
+    if not (source.is_dir() or source.is_file()):
+        refuse(where, "copy.from", f"{str(source)[:300]!r} is neither a file nor a folder")
+    return RecipeStep(Action(COPY_TOOL, to_builtins(step.copy)), step.reuse, copied=source)
+
+
+def _step(entry: Any, folder: Path, where: str) -> RecipeStep:
     check_values(entry, where)
     try:
         step = convert(entry, StepFile, where)
     except InvalidInput:
         _refuse_usual_mistakes(entry, where)
         raise
+    if step.copy or step.set:
+        return _edit(step, entry, folder, where)
     tool = step.tool or EXEC_TOOL
     if tool != EXEC_TOOL and step.argv:
         refuse(where, "argv", f"the tool {tool[:100]!r} takes args; leave out `tool` to run an argv")
     if tool == EXEC_TOOL and not step.argv:
-        refuse(where, "argv" if step.tool else "tool", "missing; a step has `tool` and `args`, or `argv`")
+        refuse(
+            where,
+            "argv" if step.tool else "tool",
+            "missing; a step has `tool` and `args`, `argv`, `copy` or `set`",
+        )
     if tool == EXEC_TOOL and step.args:
         refuse(where, "args", "does not go with argv")
     if step.env or step.secrets:

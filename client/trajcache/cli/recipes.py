@@ -201,7 +201,8 @@ def _continuing(parent: Recipe, sibling: Recipe) -> Recipe:
         )
     shared = len(parent.steps)
     ours, theirs = (
-        [(step.action, step.secrets) for step in each.steps[:shared]] for each in (parent, sibling)
+        [(step.action, step.secrets, step.copied) for step in each.steps[:shared]]
+        for each in (parent, sibling)
     )
     if ours == theirs:
         return replace(sibling, steps=sibling.steps[shared:])

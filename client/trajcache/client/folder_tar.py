@@ -25,6 +25,8 @@ def folder_tar(top: bytes, rootfs: bool) -> Iterator[bytes]:
     for path, relative, status in walk(os.path.realpath(top)):
         if stat.S_ISSOCK(status.st_mode):
             continue
+        if not relative and not stat.S_ISDIR(status.st_mode):
+            relative = os.path.basename(top)  # a file is the only member of its tar
         with naming_errors(path):
             header = _header(path, relative, status, rootfs)
         if status.st_nlink > 1 and not header.isdir():

@@ -30,7 +30,7 @@ def run_import(
     on_progress: OnProgress | None,
     path: Word | None = None,
 ) -> Imported:
-    """Import `path`, or else the source that the request names."""
+    """Import `path`, or else the source that the request names. A file is an archive, unless `plain_files` is set."""
     upload = None
     if path is not None:
         try:
@@ -41,7 +41,10 @@ def run_import(
             raise InvalidInput(f"{name}: {error.strerror}{hint}") from None
         source = host_path(path)
         # A pipe, or a name such as /dev/stdin, means something to this process alone.
-        if connection.is_local and (os.path.isdir(real := os.path.realpath(source)) or os.path.isfile(real)):
+        real = os.path.realpath(source)
+        if connection.is_local and (
+            os.path.isdir(real) or (os.path.isfile(real) and not request.plain_files)
+        ):
             request.host_path = real
         else:
             upload = source
@@ -49,7 +52,7 @@ def run_import(
     def requests() -> Iterator[pb.ImportRequest]:
         yield request
         if upload is not None:
-            yield from (pb.ImportRequest(data=data) for data in _archive(upload, request.rootfs))
+            yield from (pb.ImportRequest(data=data) for data in _archive(upload, request))
         if request.WhichOneof("source") is None:
             yield pb.ImportRequest(last=True)
 
@@ -59,11 +62,13 @@ def run_import(
     return Imported(*state_and_content(response), response.pinned_reference)
 
 
-def _archive(path: bytes, rootfs: bool) -> Iterator[bytes]:
+def _archive(path: bytes, request: pb.ImportRequest) -> Iterator[bytes]:
     from trajcache.client.folder_tar import folder_tar
 
     pending = bytearray()
-    for data in folder_tar(path, rootfs) if os.path.isdir(path) else chunks(path):
+    for data in (
+        folder_tar(path, request.rootfs) if request.plain_files or os.path.isdir(path) else chunks(path)
+    ):
         pending += data
         if len(pending) >= PIECE_BYTES:
             yield bytes(pending)

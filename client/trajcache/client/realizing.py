@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trajcache import wire
+from trajcache.actions import Action
 from trajcache.client.forking import names_a_recipe
 from trajcache.client.importing import OnProgress, import_request, run_import
 from trajcache.client.options import OnOutput, Target, secret_values, target_text
@@ -13,7 +14,7 @@ from trajcache.client.results import Realized, Result, StepFailed, result_of, st
 from trajcache.connection import Connection
 from trajcache.errors import InvalidInput
 from trajcache.names import ProvenanceName
-from trajcache.recipe import Recipe
+from trajcache.recipe import Recipe, RecipeStep
 from trajcache.v1 import trajcache_pb2 as pb
 
 RecipeSource = Recipe | Mapping[str, Any] | str | os.PathLike[str]
@@ -44,7 +45,7 @@ def recipe_message(
     secrets: Mapping[str, str] | None,
     on_progress: OnProgress | None = None,
 ) -> pb.Recipe:
-    """Imports the recipe's base if it is a path or an image, unless `base` stands in for it."""
+    """Imports the files that it copies, and its base if that is a path or an image and `base` does not replace it."""
     message = pb.Recipe(reuse=wire.REUSE[recipe.reuse])
     given = secret_values(secrets) if secrets else {}
     for number, step in enumerate(recipe.steps, 1):
@@ -52,9 +53,10 @@ def recipe_message(
             values = {
                 name: given[name] if name in given else secret_values(name)[name] for name in step.secrets
             }
+            action = _with_stored_source(connection, step, on_progress)
         except InvalidInput as error:
             raise InvalidInput(f"{recipe.source}: step {number}: {error}") from None
-        message.steps.add(action=wire.action_message(step.action, values), reuse=wire.REUSE[step.reuse])
+        message.steps.add(action=wire.action_message(action, values), reuse=wire.REUSE[step.reuse])
     if base is None:
         base = recipe.require_base()
         if recipe.base_path or base.startswith("docker://"):
@@ -64,6 +66,16 @@ def recipe_message(
             base = run_import(connection, request, on_progress, recipe.base_path)
     message.base = target_text(base)
     return message
+
+
+def _with_stored_source(connection: Connection, step: RecipeStep, on_progress: OnProgress | None) -> Action:
+    """A copy names its files by a state that has no times, so an edit changes the name and a touch does not."""
+    if step.copied is None:
+        return step.action
+    request = import_request(None, times="ignore")
+    request.plain_files = True
+    args = step.action.args | {"from": str(run_import(connection, request, on_progress, step.copied).state)}
+    return Action(step.action.tool, args if step.copied.is_dir() else args | {"file": step.copied.name})
 
 
 def follow_realize(

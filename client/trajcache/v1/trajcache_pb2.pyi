@@ -334,7 +334,13 @@ class RecipeStep(_message.Message):
     REUSE_FIELD_NUMBER: _builtins.int
     reuse: Global___Reuse.ValueType
     @_builtins.property
-    def action(self) -> Global___Action: ...
+    def action(self) -> Global___Action:
+        """Two reserved tools run no program, and take nothing but `args_json`:
+          "@copy" takes {"from": STATE_ID, "to": PATH}, and copies the files that the state shows. With "file": NAME it
+          copies only that one. Import the files first, with `ignore_times` and `plain_files`.
+          "@set" takes any of {"env": {NAME: VALUE or null}, "cwd": PATH, "user": USER}, for the steps after it.
+        """
+
     def __init__(
         self,
         *,
@@ -503,6 +509,7 @@ class ImportRequest(_message.Message):
     ENTROPY_FIELD_NUMBER: _builtins.int
     TAG_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
+    PLAIN_FILES_FIELD_NUMBER: _builtins.int
     host_path: _builtins.bytes
     """A folder, a tar, an OCI layout or a docker-archive."""
     reference: _builtins.str
@@ -517,6 +524,8 @@ class ImportRequest(_message.Message):
     tag: _builtins.str
     last: _builtins.bool
     """Set on the final request of an upload. Without it, a stream that was cut off would look complete."""
+    plain_files: _builtins.bool
+    """Take the folder or tar as plain files, even if it holds a container image."""
     @_builtins.property
     def entropy(self) -> _containers.RepeatedCompositeFieldContainer[Global___EntropyRegion]: ...
     def __init__(
@@ -531,10 +540,11 @@ class ImportRequest(_message.Message):
         entropy: _abc.Iterable[Global___EntropyRegion] | None = ...,
         tag: _builtins.str = ...,
         last: _builtins.bool = ...,
+        plain_files: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["host_path", b"host_path", "reference", b"reference", "source", b"source", "target", b"target"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "entropy", b"entropy", "host_path", b"host_path", "ignore_times", b"ignore_times", "last", b"last", "reference", b"reference", "rootfs", b"rootfs", "source", b"source", "tag", b"tag", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "entropy", b"entropy", "host_path", b"host_path", "ignore_times", b"ignore_times", "last", b"last", "plain_files", b"plain_files", "reference", b"reference", "rootfs", b"rootfs", "source", b"source", "tag", b"tag", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["host_path", "reference", "target"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015

@@ -1,12 +1,13 @@
 """One step on one rollout: reuse it, wait for someone who is running it, or execute it."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 
+from trajcache.edits import EDIT_TOOLS, Copy, Settings, edit_of
 from trajcache.errors import Damaged, Refused
 from trajcache.history import Owner
 from trajcache.names import StateId
@@ -19,6 +20,7 @@ from trajcached.cache.outputs import Transcript
 from trajcached.cache.remote import Remote
 from trajcached.cache.reuse import Judgement
 from trajcached.execution.containers import Containers
+from trajcached.execution.edits import Edit, apply_settings, copy_files
 from trajcached.execution.executor import Executor
 from trajcached.execution.rollout import OVERLAP, Purpose, Rollout, StepOutcome
 from trajcached.execution.uploads import Upload
@@ -52,6 +54,7 @@ class Engine:
         self._calls, self._executor, self._fingerprints = calls, executor, fingerprints
         self._remote, self._limiter, self._admission = remote, limiter, admission
         self._containers, self._hits, self._scratch = containers, hits, scratch
+        self._store = db.store
         self.flights = Flights()
         self._rebuilds = KeyedLocks()
 
@@ -150,8 +153,23 @@ class Engine:
         self._admission.check()
         await self.make_present(rollout.head)
         with transcript or self.transcript(call.secrets) as output:
+            if call.action.tool in EDIT_TOOLS:
+                async with self._preparing(edit_of(call.action)) as edit:
+                    return await in_thread(lambda _: self._executor.edit(rollout, call, miss, output, edit))
             async with rollout.callers.running(self._limiter, rollout.group):
                 return await in_thread(lambda stop: self._executor.run(rollout, call, miss, output, stop))
+
+    @asynccontextmanager
+    async def _preparing(self, wanted: Copy | Settings) -> AsyncIterator[Edit]:
+        if isinstance(wanted, Settings):
+            yield partial(apply_settings, wanted)
+            return
+        source = StateId(wanted.source)
+        with self._graph.holding(source):
+            await self.make_present(source)
+            if self._graph.saw_secrets(source):
+                raise Refused(f"state {source[:12]} may hold secrets, so its files are not copied")
+            yield partial(copy_files, self._store, self._graph.state(source), wanted)
 
     async def put(self, rollout: Rollout, uploads: Iterable[Upload], owner: Owner) -> StepOutcome:
         self._admission.check()

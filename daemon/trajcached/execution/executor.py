@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from trajcache.errors import TrajCacheError
+from msgspec.structs import replace
+
+from trajcache.errors import InvalidInput, TrajCacheError
 from trajcache.history import Owner
 from trajcache.names import StateId
 from trajcached.base import clock
@@ -17,12 +19,17 @@ from trajcached.cache.outputs import Transcript
 from trajcached.cache.reuse import LIVE, PRIVATE, Judgement
 from trajcached.execution.container import Container
 from trajcached.execution.containers import Containers
+from trajcached.execution.edits import Edit
 from trajcached.execution.recorder import Recorder
 from trajcached.execution.rollout import OVERLAP, Rollout, StepOutcome
 from trajcached.execution.uploads import Upload, write_uploads
 from trajcached.execution.work import Put, Ran, Saved, Setting, Start, Work
 from trajcached.host.fingerprint import Fingerprints
+from trajcached.sandbox import Finish
 from trajcached.tables.graph import Graph
+from trajfs.mounts import Snapshot
+from trajfs.state import RunConfig
+from trajfs.store import Batch
 
 RESTARTED = "the daemon was restarted"
 _WRITTEN_SINCE = Saved(Judgement("live", "running processes wrote this after the last step"))
@@ -83,6 +90,25 @@ class Executor:
             start, is_busy = Start.now(), container.is_busy
             paths = write_uploads(container.mount.path, container.mount.settled, uploads)
             outcome = self._land(rollout, container, Put(paths, owner), start, is_busy, is_busy)
+            assert outcome is not None
+            return outcome
+
+    def edit(
+        self, rollout: Rollout, call: Call, miss: Judgement, transcript: Transcript, edit: Edit
+    ) -> StepOutcome:
+        """A step that runs no program. One that cannot be made fails as a command would."""
+        with rollout.lock, self._using(rollout) as container:
+            had_company, is_busy, parent = container.disturb(), container.is_busy, container.mount.settled
+            miss = OVERLAP if had_company else LIVE if is_busy else PRIVATE if rollout.has_private else miss
+            fingerprint, start = self._fingerprints.current(parent.config.kind), Start.now()
+            try:
+                config, exit_code = edit(container.mount.path, parent), 0
+            except InvalidInput as error:
+                config, exit_code = parent.config, 1
+                transcript.write(2, f"trajcache: {error}\n".encode())
+            finish = Finish(exit_code, "exited", networked=False, processes_left=is_busy)
+            work = Ran(call, miss, finish, fingerprint, transcript, clock.now_ns() - start.time_ns)
+            outcome = self._land(rollout, container, work, start, is_busy, is_busy, config)
             assert outcome is not None
             return outcome
 
@@ -156,9 +182,16 @@ class Executor:
             self._recorder.note_no_processes(rollout, "")
 
     def _land(
-        self, rollout: Rollout, container: Container, work: Work, start: Start, was_live: bool, is_live: bool
+        self,
+        rollout: Rollout,
+        container: Container,
+        work: Work,
+        start: Start,
+        was_live: bool,
+        is_live: bool,
+        config: RunConfig | None = None,
     ) -> StepOutcome | None:
-        """Record the work, and leave the container equal to the new head, or closed."""
+        """Record the work, and leave the container equal to the new head, or closed. `config` is the new head's."""
         setting = Setting(
             self._graph.state(rollout.head),
             start,
@@ -169,7 +202,11 @@ class Executor:
             is_live,
             bool(container.secrets),
         )
-        take_snapshot = partial(container.snapshot, is_quiet=not is_live)
+
+        def take_snapshot(batch: Batch, window: tuple[int, int] | None, keeps_private: bool) -> Snapshot:
+            taken = container.snapshot(batch, window, keeps_private, is_quiet=not is_live)
+            return replace(taken, state=replace(taken.state, config=config)) if config else taken
+
         outcome, snapshot, state = self._recorder.record(rollout, take_snapshot, setting, work)
         is_exact = rollout.keeps_container and container.settle(
             snapshot.state, state, snapshot.private, is_live=is_live

@@ -29,6 +29,7 @@ class ImportOrder(Struct, frozen=True):
     regions: Mapping[bytes, str] = {}
     tag: str = ""
     label: str | None = None
+    plain_files: bool = False
 
 
 class Imports:
@@ -86,6 +87,7 @@ class Imports:
                     limits=self._limits,
                     progress=progress,
                     label=order.label,
+                    plain_files=order.plain_files,
                 )
                 state = _with_default_regions(batch, state)
             with self._graph.holding(state.id):

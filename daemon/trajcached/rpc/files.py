@@ -58,7 +58,9 @@ class FileCalls(CallGroup):
                     file.flush()
                     source, label = Path(file.name), "the upload"
             regions = {region.path: region.policy for region in first.entropy}
-            order = ImportOrder(source, first.rootfs, first.ignore_times, regions, first.tag, label)
+            order = ImportOrder(
+                source, first.rootfs, first.ignore_times, regions, first.tag, label, first.plain_files
+            )
             job = self.caller(context).follow(lambda emit: self.parts.imports.run(order, _now_and_then(emit)))
             yield from job
         state_id, pinned = job.result

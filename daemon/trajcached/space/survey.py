@@ -4,6 +4,7 @@ from enum import Enum, IntEnum
 
 from msgspec import Struct
 
+from trajcache.edits import COPY_TOOL
 from trajcache.errors import TrajCacheError
 from trajcache.names import StateId
 from trajcached.space.holdings import Holdings
@@ -58,6 +59,9 @@ def repeatability(db: Holdings, record: StateRecord) -> Repeatability:
         return Repeatability.NONE
     action = db.index.actions.get(evidence.action_digest)
     if action is None or action.secrets or action.network or evidence.runtime:
+        return Repeatability.NONE
+    # The state that a copy was made from is not kept for its sake.
+    if action.tool == COPY_TOOL:
         return Repeatability.NONE
     contents = {variant.state.content for variant in evidence.variants}
     if evidence.divergence or contents != {record.state.id.content}:

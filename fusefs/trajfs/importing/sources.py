@@ -38,9 +38,11 @@ def import_path(
     limits: ImportLimits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     label: str | None = None,
+    plain_files: bool = False,
 ) -> State:
     """A folder or a tar as a workspace, or with `rootfs` as an image. A container image is always an image.
 
+    With `plain_files`, no container image is looked for.
     `cache` is a folder in which to remember what was read. The store and `cache` are always excluded.
     `progress(entries, bytes)` may raise to cancel. Errors call the source `label`, or else by its path.
     """
@@ -53,7 +55,7 @@ def import_path(
         excluded = _excluded(batch, source, exclude)
         status = source.stat()
         if stat.S_ISDIR(status.st_mode):
-            if image := image_files.in_folder(source, excluded):
+            if not plain_files and (image := image_files.in_folder(source, excluded)):
                 return read_image(job("image"), image)
             return plain.finish(read_folder(plain, source, cache, excluded))
         if not stat.S_ISREG(status.st_mode):
@@ -62,7 +64,7 @@ def import_path(
         fd = file.fileno()
         with reporting_damage():
             looking = Job(batch, "image", limits=limits, progress=progress and (lambda *_: progress(0, 0)))
-            if image := image_files.in_archive(file, looking, cleanup):
+            if not plain_files and (image := image_files.in_archive(file, looking, cleanup)):
                 return read_image(job("image"), image)
             unpacker = Unpacker(plain)
             unpacker.add(decompressed(buffered(Slice(fd, 0, status.st_size))))
