@@ -112,11 +112,13 @@ def allocated_chunks(fd: int, size: int) -> Iterator[int]:
     while number * CHUNK_BYTES < size:
         try:
             start = os.lseek(fd, number * CHUNK_BYTES, os.SEEK_DATA)
+            end = os.lseek(fd, start, os.SEEK_HOLE)
         except OSError as error:
+            # There is no more data, or a program has just cut the file.
             if error.errno == errno.ENXIO:
                 return
             raise
-        number = max(chunk_count(os.lseek(fd, start, os.SEEK_HOLE)), start // CHUNK_BYTES + 1)
+        number = max(chunk_count(end), start // CHUNK_BYTES + 1)
         yield from range(start // CHUNK_BYTES, min(number, chunk_count(size)))
 
 

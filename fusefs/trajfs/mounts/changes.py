@@ -1,30 +1,42 @@
-"""What a driver saw in a mount, as changes to the tree that was mounted."""
+"""What a driver saw in a mount, as changes to a tree that it held earlier."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import lru_cache
+from typing import Literal
 
 from msgspec import Struct
 
 from trajcache.errors import LimitExceeded
-from trajfs import blobs
-from trajfs.entropy import Coverage
+from trajfs import blobs, trees
+from trajfs.entropy import PrivateFile, coverage_of
+from trajfs.mounts.baseline import Known
 from trajfs.objects import Blob, Entry, Kind
-from trajfs.state import LinkGroups, Tree, read_links
-from trajfs.store import Batch, Reader
+from trajfs.state import LinkGroups, State, Tree, read_links
+from trajfs.store import Batch, Fork, Leaf, Reader, decode_node
 from trajfs.trees import join
 
 OVERLAY_XATTR = b"trusted.overlay."
+HOLDS_LITTER = (b"dev", b"etc", b"run")
+
+# What is in a mount while it is read.
+Processes = Literal["none", "frozen", "running"]
 
 _MAX_PRIVATE_BYTES = 32 << 20
 _TOO_MUCH_PRIVATE = f"the files in entropy regions hold more than {_MAX_PRIVATE_BYTES >> 20} MiB"
 
 
+class Base(Struct, frozen=True):
+    """The state that changes are counted from, and the files that the mount then had in its regions."""
+
+    state: State
+    added: dict[bytes, PrivateFile]
+
+
 class Seen(Struct):
     """A file or directory that may have changed.
 
-    A directory continues the one at `origin` in the mounted tree, if any: its entry holds that listing, and
-    `children` overrides names in it. Hard links share a `link`: the number of their group in the mounted
-    tree, or a negative number for a new group.
+    A directory continues the one at `origin` in the base, if any: its entry holds that listing, and `children`
+    overrides names in it. Hard links share a `link`: the number of their group in the base, or a negative number.
     """
 
     entry: Entry
@@ -43,15 +55,18 @@ class Seen(Struct):
                     stack.append((join(path, name), child))
 
 
+class Relinked(Struct):
+    """A hard-linked file that changed, under whatever name, and its `paths` in the base that were never written."""
+
+    file: Seen
+    paths: list[bytes]
+
+
 class Changes(Struct):
-    """`top` is the mount's root. `relinked` holds hard-linked files that changed, under whatever name.
+    """`top` is the mount's root, unless nothing has changed in it."""
 
-    `restat` is set where a mount shows other ctimes and inode numbers than the stored ones.
-    """
-
-    top: Seen
-    relinked: dict[int, Entry] = {}
-    restat: Callable[[bytes, Entry], Entry] | None = None
+    top: Seen | None
+    relinked: list[Relinked] = []
 
 
 class SideBatch(Batch):
@@ -80,23 +95,78 @@ class SideBatch(Batch):
         return self._held.get(digest) or self._batch.get(kind, digest)
 
 
+class TreeKeeper(Batch):
+    """Puts everything in `batch`, and can still read the new directories if those are discarded."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch.store)
+        self._batch = batch
+        self._nodes: dict[bytes, bytes] = {}
+
+    def put(self, kind: Kind, data: bytes, replaces: bytes = b"") -> bytes:
+        digest = self._batch.put(kind, data, replaces)
+        if kind is Kind.TREE:
+            self._nodes[digest] = data
+        return digest
+
+    def get(self, kind: Kind, digest: bytes) -> bytes:
+        return self._nodes.get(digest) or self._batch.get(kind, digest)
+
+    def node(self, digest: bytes) -> Leaf | Fork:
+        data = self._nodes.get(digest)
+        return self.store.node(digest) if data is None else decode_node(data)
+
+
 class Intake:
     """Where a driver puts the file contents of one snapshot.
 
-    `quiet` promises that nothing is running in the mount. `known` maps a driver's own key for one version of
-    a file to its blob in the last settled state; `learned` is the same for this snapshot.
+    `known` maps a driver's own key for one version of a file to its blob in the last settled state; `learned` is
+    the same for this snapshot. One that `skims` is only for the driver's baseline, and needs no contents.
     """
 
     def __init__(
-        self, batch: Batch, coverage: Coverage, known: dict[Hashable, Blob], quiet: bool, keeps_private: bool
+        self,
+        batch: Batch,
+        base: Base,
+        known: dict[Hashable, Blob],
+        processes: Processes,
+        *,
+        keeps_private: bool = False,
+        skims: bool = False,
     ) -> None:
         self.batch = batch
+        self.base = base
         self.private = SideBatch(batch, keeps=keeps_private)
-        self.coverage = coverage
-        self.quiet = quiet
+        self.coverage = coverage_of(base.state.regions)
+        self.processes = processes
+        self.skims = skims
         self.learned: dict[Hashable, Blob] = {}
         self._known = known
         self._private_bytes = 0
+
+    def settled_entry(self, path: bytes) -> Entry | None:
+        file = self.base.added.get(path)
+        return file.entry if file else trees.lookup(self.batch, self.base.state.tree.root, path)
+
+    def settled_folder(self, path: bytes | None) -> Entry | None:
+        entry = None if path is None else self.settled_entry(path)
+        return entry if entry and entry.listing is not None else None
+
+    def settled_child(self, folder: Seen, name: bytes) -> Entry | None:
+        if folder.origin is None:
+            return None
+        file = self.base.added.get(join(folder.origin, name))
+        return file.entry if file else trees.lookup(self.batch, folder.entry, name)
+
+    def unstored_names(self, folder: Seen, path: bytes, known: Known) -> set[bytes]:
+        """Litter that the base left out, and that is none now that its folder has been moved."""
+        if folder.origin == path or folder.origin not in HOLDS_LITTER:
+            return set()
+        return {
+            name
+            for name, file in (known.names or {}).items()
+            if file and not self.settled_child(folder, name)
+        }
 
     def batch_for(self, path: bytes) -> Batch:
         return self.private if self.coverage.policy(path, False) else self.batch

@@ -42,10 +42,11 @@ class Janitor:
         self.remove_soon(folder.rename(self._trash / uuid.uuid4().hex))
 
     def close(self) -> None:
-        """Finish the jobs. Folders that are not yet due are left for the next start."""
+        """Finish the jobs. What has not been deleted by then is left for the next start."""
         self._jobs.put(None)
         self._thread.join()
         if self._removing:
+            self._removing.kill()
             self._removing.wait()
 
     def _work(self) -> None:

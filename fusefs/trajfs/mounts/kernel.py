@@ -26,6 +26,9 @@ _WAIT_THEN_WRITE = 3
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MAX_HANDLE_BYTES = 128
+# FAN_CLOEXEC, FAN_NONBLOCK, FAN_UNLIMITED_MARKS, FAN_REPORT_FID and FAN_REPORT_DFID_NAME.
+_NOTICES_BY_HANDLE_AND_NAME = 0x1 | 0x2 | 0x20 | 0x200 | 0xC00
+_FAN_MARK_ADD, _FAN_MARK_FLUSH = 0x1, 0x80
 _TMPFS_MAGIC = 0x01021994
 _CLOCK_REALTIME_COARSE = 5
 
@@ -97,11 +100,27 @@ def is_ours(path: Path) -> bool:
     return bool(sources) and sources[-1].startswith(SOURCE_PREFIX)
 
 
-def file_handle(path: bytes) -> bytes:
-    """The bytes by which overlayfs knows a lower file in its index."""
+def file_handle(path: bytes, folder: int = _AT_FDCWD) -> bytes:
+    """The bytes by which overlayfs knows a lower file in its index, and by which a notice names an inode."""
     handle = ctypes.create_string_buffer(struct.pack("Ii", _MAX_HANDLE_BYTES, 0), 8 + _MAX_HANDLE_BYTES)
-    _checked(_libc.name_to_handle_at(_AT_FDCWD, path, handle, ctypes.byref(ctypes.c_int()), 0))
+    _checked(_libc.name_to_handle_at(folder, path, handle, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH))
     return handle.raw[8 : 8 + struct.unpack_from("I", handle)[0]]
+
+
+def handle_of(fd: int) -> bytes:
+    return file_handle(b"", fd)
+
+
+def open_notice_queue() -> int:
+    return _checked(_libc.fanotify_init(_NOTICES_BY_HANDLE_AND_NAME, os.O_RDONLY))
+
+
+def ask_for_notices(queue: int, path: bytes, mask: int) -> None:
+    _checked(_libc.fanotify_mark(queue, _FAN_MARK_ADD, ctypes.c_uint64(mask), _AT_FDCWD, path))
+
+
+def cancel_notices(queue: int) -> None:
+    _checked(_libc.fanotify_mark(queue, _FAN_MARK_FLUSH, ctypes.c_uint64(0), _AT_FDCWD, None))
 
 
 def punch_hole(fd: int, offset: int, length: int) -> None:
@@ -110,8 +129,6 @@ def punch_hole(fd: int, offset: int, length: int) -> None:
 
 def watch_mapped_writes(fd: int) -> bool:
     """Make the next write through any mapping of this file change its times. False if that cannot be done."""
-    if is_in_memory(Path(f"/proc/self/fd/{fd}")):
-        return False
     return bool(_libc.sync_file_range(fd, _long(0), _long(0), _WAIT_THEN_WRITE) == 0)
 
 

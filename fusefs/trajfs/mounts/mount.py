@@ -8,16 +8,20 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from trajcache.errors import Refused
+from trajcache.errors import Refused, TrajCacheError
+from trajcache.hashing import Domain
 from trajfs import entropy, trees
 from trajfs.entropy import PrivateFile, PrivateFiles
-from trajfs.mounts import kernel
-from trajfs.mounts.changes import Changes, Intake
+from trajfs.mounts import kernel, moving
+from trajfs.mounts.changes import Base, Changes, Intake, Processes
 from trajfs.mounts.protocol import Fault, Owner
 from trajfs.mounts.snapshots import Assembly
 from trajfs.objects import Blob, Entry
 from trajfs.state import State
-from trajfs.store import Batch, Reader
+from trajfs.store import Batch, Reader, Store
+
+_HISTORY = Domain("mount history")
+_NEVER = 1 << 80
 
 
 class Snapshot(Struct, frozen=True):
@@ -85,7 +89,17 @@ class Backing(Protocol):
     # Unmounts a step's mount, and gives up what it holds. The mount's folder stays.
     release: Callable[[], None]
 
-    def observe(self, intake: Intake) -> Observation: ...
+    @property
+    def is_lost(self) -> bool: ...
+
+    @property
+    def kept_bytes(self) -> int: ...
+
+    def observe(self, intake: Intake) -> Observation:
+        """The changes since the intake's base."""
+
+    def advance(self) -> None:
+        """What was last observed is the base from now on. Only for a step's mount."""
 
     def flush(self) -> None:
         """Make the kernel hand over what was written through mappings."""
@@ -93,7 +107,22 @@ class Backing(Protocol):
     def produced(self, state: State) -> None:
         """This state descends from the mounted one."""
 
+    def is_outdated(self, state: State) -> bool:
+        """Whether a fresh mount of this state, which it holds, would be clearly faster."""
+
     def written_bytes(self) -> int: ...
+
+
+class _Taken(Struct, frozen=True):
+    """The last snapshot. `reader` has its directories. `base` is None if it lacks the bytes of its regions."""
+
+    snapshot: Snapshot
+    base: Base | None
+    reader: Reader
+    set_aside: dict[bytes, tuple[int, int]]
+    learned: dict[Hashable, Blob]
+    processes: Processes
+    time_ns: int
 
 
 class Mount:
@@ -101,6 +130,7 @@ class Mount:
 
     def __init__(
         self,
+        store: Store,
         plan: MountSpec,
         backing: Backing,
         on_settle: Callable[[State], None],
@@ -112,67 +142,177 @@ class Mount:
         self.plan = plan
         self.backing = backing
         self.settled = plan.state
+        # Always the mounted state for a user's mount, since recovery counts from there.
+        self.base = Base(plan.state, plan.added)
+        self._store = store
         self._on_settle = on_settle
         self._on_close = on_close
-        self._mounted_ns = time.time_ns()
+        # Folder times from before this are none that a snapshot has set aside.
+        self._exact_ns = time.time_ns()
         self._first_run_ns: int | None = None
         self._known: dict[Hashable, Blob] = {}
-        self._learned: tuple[State, dict[Hashable, Blob]] | None = None
-        self._read_entropy = False
+        self._taken: _Taken | None = None
+        self._read_entropy = self._exposed_entropy = False
         self._fault: Fault | None = None
         self._disk_may_have_filled = False
         self._lock = threading.Lock()
         self._closed = False
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether a FUSE server that it needs has died."""
+        return self.backing.is_lost
+
+    @property
+    def outdated(self) -> bool:
+        """Whether a fresh mount of the settled state would be clearly faster."""
+        return not self._closed and self.backing.is_outdated(self.settled)
+
+    @property
+    def kept_bytes(self) -> int:
+        """The disk space that its writes took when it was last settled."""
+        return 0 if self._closed else self.backing.kept_bytes
+
     def snapshot(
-        self, batch: Batch, window: tuple[int, int] | None, *, quiet: bool = False, keeps_private: bool = True
+        self,
+        batch: Batch,
+        window: tuple[int, int] | None,
+        *,
+        quiet: bool = False,
+        frozen: bool = False,
+        keeps_private: bool = True,
     ) -> Snapshot:
         """Put what the mount holds now into `batch`, which the caller commits.
 
-        `window` is the step's run time in ns; None means all the time since mounting. `quiet` promises that
-        no process is left in the mount, which saves reading each changed file twice. Without `keeps_private`,
-        `private` only says which files were written, and they may have any size.
+        `window` is the step's run time in ns; None means all the time since the last settled snapshot. `quiet`
+        promises that no process is left in the mount, and `frozen` that none can run meanwhile. Either saves
+        reading each changed file twice. Without `keeps_private`, `private` only says which files were written, and
+        they may have any size.
         """
         with self._lock:
             if self._closed:
                 raise Refused(f"{self.path} is no longer mounted")
-            plan = self.plan
-            intake = Intake(batch, entropy.coverage_of(plan.state.regions), self._known, quiet, keeps_private)
-            seen = self.backing.observe(intake)
-            self._read_entropy |= seen.read_entropy
-            self._fault = self._fault or seen.fault
-            self._disk_may_have_filled |= seen.disk_may_have_filled
-            if seen.changes is None:
-                return Snapshot(self.settled, self._private(plan.added), self._read_entropy, self._fault)
-            # The mount goes on showing directory times that earlier snapshots set aside.
-            start, end = window or (self._mounted_ns, time.time_ns())
-            self._first_run_ns = min(start, self._first_run_ns or start)
-            assembly = Assembly(intake, plan.state, plan.added, plan.top, seen.changes)
-            state = assembly.state(self.settled, self._first_run_ns, end)
-            self._learned = state, intake.learned
-            self.backing.produced(state)
-            read_entropy = self._read_entropy or assembly.exposed_entropy
-            private = self._private(assembly.region_files)
-            return Snapshot(state, private, read_entropy, self._fault, self._disk_may_have_filled)
+            processes: Processes = "none" if quiet else "frozen" if frozen else "running"
+            return self._snapshot(batch, window, processes, keeps_private)
 
     def suspect_full_disk(self) -> None:
         self._disk_may_have_filled = True
 
-    def settle(self, state: State) -> None:
-        """The last snapshot is durable as `state`. Later snapshots, and recovery, start from it."""
+    def settle(self, state: State) -> bool:
+        """The last snapshot is durable as `state`. Later snapshots, and recovery, start from it.
+
+        After a quiet snapshot, `state` may be another with the same content. Says whether a step's mount now has
+        exactly its files and mtimes.
+        """
         with self._lock:
             if self._closed:
-                return
+                return False
             self._on_settle(state)
-            self.settled, self._read_entropy, self._fault = state, False, None
-            self._disk_may_have_filled = False
-            taken, self._learned = self._learned, None
-            same = taken and taken[0].tree.root.content() == state.tree.root.content()
-            self._known = taken[1] if taken and same else {}
+            return self._settle(state)
+
+    def move_to(self, state: State, private: PrivateFiles = ()) -> bool:
+        """Give a step's mount exactly these files and mtimes, whatever it holds now. No process may be in it.
+
+        After False it must be closed.
+        """
+        with self._lock, self._store.batch() as unstored:
+            if self._closed or self.plan.at or self.is_lost or _frame(state) != _frame(self.settled):
+                return False
+            try:
+                # No folder time is set aside, so that each is brought back with the other differences.
+                self._first_run_ns = None
+                snapshot = self._snapshot(unstored, (_NEVER, _NEVER), "none", keeps_private=True)
+            except (OSError, TrajCacheError):
+                return False
+            is_sound = not snapshot.fault and _essences(snapshot.private) == _essences(private)
+            return is_sound and self._settle(state)
 
     def written_bytes(self) -> int:
-        """The disk space that the mount's writes take now."""
+        """The disk space that the mount's writes have taken since its base."""
         return 0 if self._closed else self.backing.written_bytes()
+
+    def _snapshot(
+        self, batch: Batch, window: tuple[int, int] | None, processes: Processes, keeps_private: bool
+    ) -> Snapshot:
+        self._taken, taken_ns = None, time.time_ns()
+        intake = Intake(batch, self.base, self._known, processes, keeps_private=keeps_private)
+        seen = self.backing.observe(intake)
+        self._read_entropy |= seen.read_entropy
+        self._fault = self._fault or seen.fault
+        self._disk_may_have_filled |= seen.disk_may_have_filled
+        state, files = self.settled, self.base.added
+        reader: Reader = self._store
+        set_aside: dict[bytes, tuple[int, int]] = {}
+        # The mount may still show directory times that earlier snapshots set aside.
+        start, end = window or (self._exact_ns, time.time_ns())
+        self._first_run_ns = min(start, self._first_run_ns or start)
+        if seen.changes and (seen.changes != Changes(None) or state.tree != self.base.state.tree):
+            assembly = Assembly(intake, self.plan.top, seen.changes)
+            state = assembly.state(self.settled, self._first_run_ns, end)
+            files, reader, set_aside = assembly.region_files, assembly.batch, assembly.set_aside
+            # A copy of a region's bytes stays in the mount, where no driver sees it read.
+            self._exposed_entropy |= assembly.exposed_entropy
+            self.backing.produced(state)
+        read_entropy, private = self._read_entropy or self._exposed_entropy, self._private(files)
+        snapshot = Snapshot(state, private, read_entropy, self._fault, self._disk_may_have_filled)
+        if seen.changes:
+            base = Base(state, files) if keeps_private or files == self.base.added else None
+            self._taken = _Taken(snapshot, base, reader, set_aside, intake.learned, processes, taken_ns)
+        return snapshot
+
+    def _settle(self, state: State) -> bool:
+        self.settled, self._read_entropy, self._fault = state, False, None
+        self._disk_may_have_filled = False
+        taken, self._taken, self._known = self._taken, None, {}
+        if taken is None:
+            return False
+        own = taken.snapshot.state
+        if self.plan.at or taken.base is None:
+            if own.tree.root.content() == state.tree.root.content():
+                self._known = taken.learned
+            return False
+        changes = []
+        try:
+            if own.tree != state.tree:
+                found = (
+                    moving.difference(taken.reader, own.tree, state.tree)
+                    if taken.processes == "none"
+                    else None
+                )
+                if found is None:
+                    return False
+                changes = found
+            self.backing.advance()
+            earlier, self.base = self.base.state, Base(state, taken.base.added)
+            if earlier.tree != state.tree or taken.set_aside:
+                history = _HISTORY.of(
+                    self.arrangement, own.id.content.raw, state.id.raw, sorted(taken.set_aside)
+                )
+                self.arrangement = f"{self.backing.arrangement}+kept:{history.hex()[:16]}"
+            moving.put_times_back(self.path, taken.set_aside)
+            if changes:
+                moving.write(self._store, self.path, changes)
+                if self._skim().fault:
+                    return False
+                self.backing.produced(state)
+        except (OSError, TrajCacheError):
+            return False
+        self._exact_ns, self._first_run_ns = taken.time_ns, None
+        return self._has_every_slot(state, taken)
+
+    def _skim(self) -> Observation:
+        """Make what has just been written part of the base."""
+        with self._store.batch() as unstored:
+            seen = self.backing.observe(Intake(unstored, self.base, {}, "none", skims=True))
+        self.backing.advance()
+        return seen
+
+    def _has_every_slot(self, state: State, taken: _Taken) -> bool:
+        """A fresh mount gets a region's file again once its folder is back."""
+        if len(self.plan.seeded) == len(state.slots):
+            return True
+        fresh = entropy.region_files(self._store, state, b"", taken.snapshot.private)
+        return fresh.keys() == self.base.added.keys()
 
     def close(self, force: bool = True) -> None:
         """Unmount, and drop all writes. Without `force`, raises Refused if a user's mount is in use."""
@@ -198,13 +338,23 @@ class Mount:
         self._closed = True
 
     def _private(self, files: dict[bytes, PrivateFile]) -> PrivateFiles:
-        def essence(file: PrivateFile | None) -> object:
-            return file and file.entry and (file.entry.content(), file.data)
-
         seeded = self.plan.seeded
         deleted = {file.path for file in self.plan.private if file.entry is None} - files.keys()
         return tuple(
             files.get(path) or PrivateFile(path, None)
             for path in sorted({*files, *seeded, *deleted})
-            if path in deleted or essence(files.get(path)) != essence(seeded.get(path))
+            if path in deleted or _essence(files.get(path)) != _essence(seeded.get(path))
         )
+
+
+def _essence(file: PrivateFile | None) -> object:
+    return file and file.entry and (file.entry.content(), file.data)
+
+
+def _essences(files: PrivateFiles) -> dict[bytes, object]:
+    return {file.path: _essence(file) for file in files}
+
+
+def _frame(state: State) -> object:
+    """What a mount takes from a state, besides its tree."""
+    return state.config.kind, state.regions, state.slots

@@ -113,7 +113,7 @@ class Mounter:
                 if record:
                     replace(record, settled=new).save(folder, durably=True)
 
-            mount = Mount(plan, backing, settled, self._closed_mount)
+            mount = Mount(self._store, plan, backing, settled, self._closed_mount)
             with self._lock:
                 self._mounts.add(mount)
             return mount
@@ -153,7 +153,11 @@ class Mounter:
         """The states whose objects must stay in the store."""
         with self._lock:
             held = [plan.state for plan in self._arriving.values()]
-            held += [state for mount in self._mounts for state in (mount.plan.state, mount.settled)]
+            held += [
+                state
+                for mount in self._mounts
+                for state in (mount.plan.state, mount.base.state, mount.settled)
+            ]
             held += [state for left in self._abandoned for state in (left.base, left.state)]
         return list({state.id: state for state in held + self._anchors.states()}.values())
 

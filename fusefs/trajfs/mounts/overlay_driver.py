@@ -20,13 +20,16 @@ from trajcache.errors import Refused
 from trajfs import trees
 from trajfs.mounts import kernel, plain, upper
 from trajfs.mounts.anchors import Anchor, Anchors, Line
+from trajfs.mounts.baseline import Note
 from trajfs.mounts.changes import Intake, with_ancestors
 from trajfs.mounts.disk import DiskWatch
 from trajfs.mounts.janitor import Janitor
 from trajfs.mounts.mount import MountSpec, Observation
+from trajfs.mounts.notices import Notices
 from trajfs.mounts.protocol import AddView, Fault
 from trajfs.mounts.servers import Server, Servers, Watch
 from trajfs.mounts.sparse import sparse_files
+from trajfs.mounts.upper_watch import UPPER, WORK, UpperWatch
 from trajfs.objects import Entry
 from trajfs.state import State, Tree
 from trajfs.store import Store
@@ -61,8 +64,13 @@ class OverlayBacking:
         self.arrangement = "overlay" + "".join(
             f"+{'sparse' if path.parent.name == SPARSE else 'anchor'}:{path.name}" for path in plain_layers
         )
+        subscription = driver.notices.subscribe() if driver.notices and not plan.at else None
         if not plan.at:
             held.callback(kernel.unmount, self.path)
+        if subscription:
+            held.callback(subscription.close)
+        self._upper = UpperWatch(plan.folder, subscription)
+        self._reading: tuple[list[Note], set[bytes]] = [], set()
         self.release = held.pop_all().close
         self._driver = driver
         self._plan = plan
@@ -72,11 +80,19 @@ class OverlayBacking:
         self._observed_ns = time.time_ns()
         driver.disk.look()
 
+    @property
+    def is_lost(self) -> bool:
+        return self._watch is not None and self._watch.is_lost
+
+    @property
+    def kept_bytes(self) -> int:
+        return self._upper.baseline.disk_bytes
+
     def observe(self, intake: Intake) -> Observation:
         handles = [path / plain.HANDLES_FILE for path in self._plain_layers]
-        reader = upper.Reader(self._plan, intake, self.path, handles)
+        reader = upper.Reader(self._plan, intake, self.path, handles, None if self._plan.at else self._upper)
         changes = reader.changes()
-        changes.restat = reader.restat if self._plain_layers else None
+        self._reading = reader.notes, reader.writable
         read_entropy, fault = self._watch.news() if self._watch else (False, None)
         disk, since_ns = self._driver.disk, self._observed_ns
         disk.look()
@@ -85,6 +101,13 @@ class OverlayBacking:
             fault = fault or Fault("the disk under the mount was full", out_of_space=True)
         return Observation(changes, read_entropy, fault, disk.doubt_ns >= since_ns)
 
+    def advance(self) -> None:
+        self._upper.advance(*self._reading)
+        self._reading = [], set()
+
+    def is_outdated(self, state: State) -> bool:
+        return False
+
     def flush(self) -> None:
         pass
 
@@ -92,7 +115,7 @@ class OverlayBacking:
         self._driver.anchors.inherit(self._plan.state, state, self._line)
 
     def written_bytes(self) -> int:
-        return upper.written_bytes(self._plan.folder / upper.UPPER)
+        return self._upper.growth()
 
 
 class OverlayDriver:
@@ -101,6 +124,7 @@ class OverlayDriver:
     ) -> None:
         self.anchors = anchors
         self.disk = DiskWatch(folder)
+        self.notices: Notices | None = None
         self._janitor = janitor
         self._store = store
         self._folder = folder
@@ -114,6 +138,8 @@ class OverlayDriver:
 
     def close(self) -> None:
         os.close(self._folder_fd)
+        if self.notices:
+            self.notices.close()
 
     def mount(self, plan: MountSpec) -> OverlayBacking | None:
         """None if this mount needs the fuse driver."""
@@ -153,8 +179,13 @@ class OverlayDriver:
             self._mount(plan, top, [*views, plan.folder / plain.TREE])
             held.callback(kernel.unmount, plan.folder / _MERGED)
             options = next(row.options for row in kernel.mount_table() if row.path == plan.folder / _MERGED)
-            if {"xino=off", "index=off"} & set(options) or not (plan.folder / upper.WORK / "index").is_dir():
+            if {"xino=off", "index=off"} & set(options) or not (plan.folder / WORK / "index").is_dir():
                 raise Refused("overlayfs cannot keep hard links there")
+            notices = Notices()
+            if notices.cover_overlay(plan.folder / _MERGED, plan.folder / UPPER):
+                self.notices = notices
+            else:
+                notices.close()
 
     def _views(
         self, held: ExitStack, plan: MountSpec, top: Entry, anchor: Anchor | None, omitted: tuple[bytes, ...]
@@ -188,13 +219,13 @@ class OverlayDriver:
         *lower, own = (
             f"/proc/self/fd/{self._folder_fd}{str(path)[skip:]}" for path in (*layers, plan.folder)
         )
-        for name in (upper.UPPER, upper.WORK, *([] if plan.at else [_MERGED])):
+        for name in (UPPER, WORK, *([] if plan.at else [_MERGED])):
             os.mkdir(f"{own}/{name}", 0o700)
-        plain.set_attributes(f"{own}/{upper.UPPER}".encode(), top)
+        plain.set_attributes(f"{own}/{UPPER}".encode(), top)
         options = [
             f"lowerdir={':'.join(lower)}",
-            f"upperdir={own}/{upper.UPPER}",
-            f"workdir={own}/{upper.WORK}",
+            f"upperdir={own}/{UPPER}",
+            f"workdir={own}/{WORK}",
         ]
         options += [*_OPTIONS, *([] if plan.at else ["volatile"])]
         flags = kernel.NODEV | kernel.NOATIME | (kernel.NOSUID if plan.at else 0)

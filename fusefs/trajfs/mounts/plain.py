@@ -11,7 +11,7 @@ from trajfs.mounts.changes import escape_xattr, links_of
 from trajfs.mounts.protocol import encode
 from trajfs.objects import CHUNK_BYTES, Entry
 from trajfs.state import Tree
-from trajfs.store import Store
+from trajfs.store import Reader, Store
 from trajfs.trees import join
 
 # In a layer's folder.
@@ -35,7 +35,7 @@ def write_layer(
     def write(path: bytes, entry: Entry) -> None:
         target = join(root, path)
         if entry.listing is not None:
-            os.mkdir(target, 0o700)
+            create(store, target, entry)
             for name, child in trees.entries(store, entry.listing):
                 if only is None or name in only.get(path, ()):
                     write(join(path, name), child)
@@ -45,7 +45,7 @@ def write_layer(
                 if first != path:
                     os.link(join(root, first), target, follow_symlinks=False)
                     return
-            _create(store, target, entry)
+            create(store, target, entry)
             if entry.links > 1:
                 handles[kernel.file_handle(target)] = path, os.lstat(target).st_ino
         set_attributes(target, entry)
@@ -64,8 +64,11 @@ def set_attributes(target: bytes, entry: Entry) -> None:
     os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
 
 
-def _create(store: Store, target: bytes, entry: Entry) -> None:
-    if entry.blob is not None:
+def create(store: Reader, target: bytes, entry: Entry) -> None:
+    """Without its attributes, or what a directory holds."""
+    if entry.listing is not None:
+        os.mkdir(target, 0o700)
+    elif entry.blob is not None:
         with open(target, "xb") as file:
             for offset, data in blobs.extents(store, entry.blob):
                 file.seek(offset)

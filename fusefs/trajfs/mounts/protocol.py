@@ -59,11 +59,13 @@ class Inspect(Message):
 class Freeze(Message):
     """Ask for a view's changes. The chunks that they name stay as they are until Thaw.
 
-    Until `flushed` is set, a view with files open for writing names those instead.
+    Until `flushed` is set, a view with files open for writing names those instead. `advanced` leaves out, from
+    now on, the changes that were in the last answer.
     """
 
     name: str
     flushed: bool
+    advanced: bool = False
 
 
 class Thaw(Message):

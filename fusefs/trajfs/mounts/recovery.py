@@ -8,10 +8,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from trajfs import entropy
 from trajfs.entropy import PrivateFiles
 from trajfs.mounts import fuse_driver, upper
-from trajfs.mounts.changes import Intake
+from trajfs.mounts.changes import Base, Intake
 from trajfs.mounts.mount import MountSpec
 from trajfs.mounts.snapshots import Assembly
 from trajfs.state import State
@@ -81,9 +80,9 @@ class Abandoned:
         """What the mount held. Writes into entropy regions are left out."""
         record = self._record
         plan = MountSpec.of(batch, self.base, self.folder, self.path, record.seed, record.private)
-        intake = Intake(batch, entropy.coverage_of(self.base.regions), {}, quiet=True, keeps_private=False)
+        intake = Intake(batch, Base(self.base, plan.added), {}, "none")
         changes = (upper.read_offline if upper.exists(plan) else fuse_driver.read_offline)(plan, intake)
-        assembly = Assembly(intake, self.base, plan.added, plan.top, changes)
+        assembly = Assembly(intake, plan.top, changes)
         return assembly.state(self.state, record.mounted_ns, time.time_ns())
 
     def discard(self) -> None:

@@ -83,6 +83,10 @@ class Watch:
         self._request = Inspect(names)
         self._last = server.call(self._request) if shared else Reply()
 
+    @property
+    def is_lost(self) -> bool:
+        return not self._server.child.alive
+
     def news(self, reply: Reply | None = None) -> tuple[bool, Fault | None]:
         """Whether a region's file was read, and the fault, if there was one."""
         try:

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from trajfs import blobs, diff, trees
 from trajfs.entropy import PrivateFile
-from trajfs.mounts.changes import Changes, Intake, Seen, links_of
+from trajfs.mounts import git_index
+from trajfs.mounts.changes import HOLDS_LITTER, Changes, Intake, Seen, TreeKeeper, links_of
 from trajfs.objects import Blob, Entry, Listing
 from trajfs.state import State, Tree, write_links
 from trajfs.trees import join
 
 # Mount points and markers that container runtimes leave in a root filesystem.
-_LITTER = frozenset(
+LITTER = frozenset(
     b"proc dev sys .dockerenv .dockerinit run/.containerenv run/secrets run/podman-init "
     b"etc/resolv.conf etc/hosts etc/hostname etc/mtab dev/pts dev/shm dev/console dev/mqueue".split()
 )
@@ -23,37 +24,31 @@ _MTAB_TARGETS = (b"/proc/mounts", b"/proc/self/mounts", b"../proc/self/mounts")
 
 
 class Assembly:
-    """One snapshot in the making. It edits `changes`.
+    """One snapshot in the making, of a mount that shows the folder `top`. It edits `changes`."""
 
-    `base` was mounted, with `added` in its regions.
-    """
-
-    def __init__(
-        self,
-        intake: Intake,
-        base: State,
-        added: dict[bytes, PrivateFile],
-        top: bytes,
-        changes: Changes,
-    ) -> None:
+    def __init__(self, intake: Intake, top: bytes, changes: Changes) -> None:
         self._intake = intake
-        self._batch = intake.batch
-        self._base = base
-        self._changes = changes
-        self._root = changes.top
-        if top:
-            self._root = Seen(base.tree.root, b"", {top: changes.top})
-        self._spell_out_moves()
-        self._continued = {
-            folder.origin: (path, folder)
-            for path, folder in self._root.folders()
-            if folder.origin is not None
-        }
+        self.batch = TreeKeeper(intake.batch)
+        self._base = base = intake.base.state
+        self._root = Seen(base.tree.root, b"")
+        if changes.top and top:
+            self._root.children[top] = changes.top
+        elif changes.top:
+            self._root = changes.top
+        # The folders that keep their old mtime: the one that the mount shows, and that one.
+        self.set_aside: dict[bytes, tuple[int, int]] = {}
+        self._continued = self._continued_folders()
+        for relinked in changes.relinked:
+            for path in filter(None, map(self._locate, relinked.paths)):
+                self._place(path, replace(relinked.file))
+        if base.regions:
+            self._spell_out_moves()
+            self._continued = self._continued_folders()
         self.region_files: dict[bytes, PrivateFile] = {}
         # Whether a region's bytes lie where a driver may not see them read.
         self.exposed_entropy = False
         if base.regions:
-            self._take_out_regions(added)
+            self._take_out_regions(intake.base.added)
 
     def state(self, settled: State, start_ns: int, end_ns: int) -> State:
         """The state that follows `settled`, given the time during which the mount was in use."""
@@ -61,28 +56,34 @@ class Assembly:
         if self._base.config.kind == "image":
             self._drop_litter(self._root, b"", previous.root)
         links = self._regroup() if self._touches_links() else self._base.tree.links
-        root = self._write(self._root, previous.root, window)
+        root = self._write(self._root, b"", previous.root, window)
         if links == previous.links and not self._matters(previous.root, root):
             return settled
         return replace(settled, tree=Tree(root, links), memory=None)
 
+    def _continued_folders(self) -> dict[bytes, tuple[bytes, Seen]]:
+        return {
+            folder.origin: (path, folder)
+            for path, folder in self._root.folders()
+            if folder.origin is not None
+        }
+
     def _spell_out_moves(self) -> None:
-        """List what a moved directory brought along, where its new place or its old layer makes that matter."""
-        restat = self._changes.restat
+        """List what a moved directory brought along, where a region may cover it."""
         for path, folder in self._root.folders():
-            if folder.origin in (None, path) or not (restat or self._intake.coverage.reaches_into(path)):
+            if folder.origin in (None, path) or not self._intake.coverage.reaches_into(path):
                 continue
             assert folder.origin is not None and folder.entry.listing is not None
-            for name, entry in trees.entries(self._batch, folder.entry.listing):
+            for name, entry in trees.entries(self.batch, folder.entry.listing):
                 if name not in folder.children:
                     origin = join(folder.origin, name)
-                    child = Seen(restat(join(path, name), entry) if restat else entry, origin)
+                    child = Seen(entry, origin)
                     if entry.links > 1:
-                        child.link = links_of(self._batch.store, self._base.tree.links).group_of[origin]
+                        child.link = links_of(self.batch.store, self._base.tree.links).group_of[origin]
                     folder.children[name] = child
 
     def _locate(self, origin: bytes) -> bytes | None:
-        """Where a path of the mounted tree is now, unless it is gone or the driver has named it."""
+        """Where a path of the base is now, unless it is gone or the driver has named it."""
         above, _, name = origin.rpartition(b"/")
         while above not in self._continued:
             above, _, name = above.rpartition(b"/")
@@ -91,13 +92,14 @@ class Assembly:
 
     def _place(self, path: bytes, seen: Seen) -> None:
         *above, last = path.split(b"/")
-        folder = self._root
+        folder, reached = self._root, b""
         for name in above:
-            child = folder.children.get(name)
+            child, reached = folder.children.get(name), join(reached, name)
             if child is None:
-                entry = trees.find(self._batch, folder.entry.listing or Listing(), name)
-                assert entry is not None
-                child = folder.children[name] = Seen(entry)
+                entry = self._intake.settled_child(folder, name)
+                assert entry is not None and folder.origin is not None
+                child = folder.children[name] = Seen(entry, join(folder.origin, name))
+                self._continued[join(folder.origin, name)] = reached, child
             folder = child
         folder.children[last] = seen
 
@@ -114,8 +116,7 @@ class Assembly:
         for path, folder in self._root.folders():
             for name, child in folder.children.items():
                 if child and self._intake.coverage.policy(join(path, name), child.entry.listing is not None):
-                    changed = None if child.link is None else self._changes.relinked.get(child.link)
-                    self._keep_private(join(path, name), changed or child.entry, added)
+                    self._keep_private(join(path, name), child.entry, added)
                     leaving.append((folder, name))
         for folder, name in leaving:
             folder.children[name] = None
@@ -132,12 +133,12 @@ class Assembly:
         dropped = False
         for name, child in folder.children.items():
             here = join(path, name)
-            holds_litter = here in (b"dev", b"etc", b"run")
-            if child is None or not (holds_litter or here in _LITTER):
+            holds_litter = here in HOLDS_LITTER
+            if child is None or not (holds_litter or here in LITTER):
                 continue
-            old = trees.lookup(self._batch, previous, name) if previous else None
+            old = trees.lookup(self.batch, previous, name) if previous else None
             held_litter = holds_litter and self._drop_litter(child, here, old)
-            if old is None and (held_litter or here in _LITTER) and _is_empty(here, child):
+            if old is None and (held_litter or here in LITTER) and _is_empty(here, child):
                 folder.children[name] = None
                 dropped = True
         return dropped
@@ -150,46 +151,49 @@ class Assembly:
                 if not self._base.tree.links or folder.origin is None:
                     continue
                 if child is None or child.origin != join(folder.origin, name):
-                    old = trees.lookup(self._batch, folder.entry, name)
+                    old = trees.lookup(self.batch, folder.entry, name)
                     if old and (old.links > 1 or old.listing is not None):
                         return True
-        return bool(self._changes.relinked)
+        return False
 
     def _regroup(self) -> bytes:
         """Give all names of each inode one entry, and return the new table's digest."""
         members: dict[int, list[bytes]] = defaultdict(list)
-        entries = dict(self._changes.relinked)
+        entries: dict[int, Entry] = {}
         for path, folder in self._root.folders():
             for name, child in folder.children.items():
                 if child and child.link is not None:
                     members[child.link].append(join(path, name))
                     entries.setdefault(child.link, child.entry)
-        for number, group in enumerate(links_of(self._batch.store, self._base.tree.links).groups):
+        for number, group in enumerate(links_of(self.batch.store, self._base.tree.links).groups):
             kept = list(filter(None, map(self._locate, group)))
             members[number] += kept
             if kept and len(kept) < len(group) and number not in entries:
-                entry = trees.lookup(self._batch, self._base.tree.root, group[0])
+                entry = trees.lookup(self.batch, self._base.tree.root, group[0])
                 assert entry is not None
                 entries[number] = entry
         for number, entry in entries.items():
             for path in members[number]:
                 self._place(path, Seen(replace(entry, links=len(members[number]))))
         groups = sorted(tuple(sorted(paths)) for paths in members.values() if len(paths) > 1)
-        return write_links(self._batch, tuple(groups))
+        return write_links(self.batch, tuple(groups))
 
-    def _write(self, seen: Seen, previous: Entry | None, window: tuple[int, int]) -> Entry:
+    def _write(self, seen: Seen, path: bytes, previous: Entry | None, window: tuple[int, int]) -> Entry:
         entry = seen.entry
         assert entry.listing is not None
         before = previous.listing if previous else None
         updates: dict[bytes, Entry | None] = {}
         for name, child in seen.children.items():
             if child and child.entry.listing is not None:
-                updates[name] = self._write(child, trees.find(self._batch, before or Listing(), name), window)
+                old = trees.find(self.batch, before or Listing(), name)
+                updates[name] = self._write(child, join(path, name), old, window)
             else:
                 updates[name] = child.entry if child else None
-        listing = trees.update(self._batch, entry.listing, updates)
+        listing = trees.update(self.batch, entry.listing, updates)
         if previous and before and self._keeps_times(previous, entry.mtime_ns, before, listing, window):
             old = previous
+            if entry.mtime_ns != old.mtime_ns:
+                self.set_aside[path] = entry.mtime_ns, old.mtime_ns
             return replace(
                 entry, listing=listing, mtime_ns=old.mtime_ns, ctime_ns=old.ctime_ns, inode=old.inode
             )
@@ -205,16 +209,16 @@ class Assembly:
             and before.names == after.names
             and all(
                 old and new and stat.S_IFMT(old.mode) == stat.S_IFMT(new.mode)
-                for _, old, new in diff.changed_names(self._batch, before, after)
+                for _, old, new in diff.changed_names(self.batch, before, after)
             )
         )
 
     def _matters(self, old: Entry, new: Entry) -> bool:
-        """Whether two trees differ in more than ctimes and inode numbers."""
-        return old.content() != new.content() or any(
-            change.old and change.new and change.old.mtime_ns != change.new.mtime_ns
-            for change in diff.changes(self._batch, old, new)
-        )
+        """Whether two trees differ in more than the ctimes and inode numbers that git does not look at."""
+        if old.content() != new.content():
+            return True
+        changes = list(diff.changes(self.batch, old, new))
+        return any(change.in_mtime for change in changes) or any(git_index.in_work_trees(self.batch, changes))
 
 
 def _is_empty(path: bytes, seen: Seen) -> bool:

@@ -4,37 +4,43 @@ import errno
 import os
 import stat
 import struct
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from trajcache.errors import Refused
-from trajfs import blobs, trees
 from trajfs.editor import check_depth
-from trajfs.mounts import kernel
-from trajfs.mounts.changes import OVERLAY_XATTR, Changes, Intake, Seen, SideBatch, links_of
+from trajfs.mounts import kernel, steady
+from trajfs.mounts.baseline import Baseline, Known, Note
+from trajfs.mounts.changes import OVERLAY_XATTR, Changes, Intake, Relinked, Seen, links_of
 from trajfs.mounts.mount import MountSpec
 from trajfs.mounts.plain import Handles
-from trajfs.objects import Blob, Entry, Listing
-from trajfs.store import Batch
-from trajfs.trees import join, show
+from trajfs.mounts.upper_watch import (
+    INDEX,
+    UPPER,
+    UpperWatch,
+    located,
+    names_to_read,
+    space_of,
+    through,
+    version_of,
+)
+from trajfs.objects import Entry, Listing
+from trajfs.trees import join
 
-UPPER, WORK = "upper", "work"
-# Beside them, one file with this suffix for each plain layer that holds hard links.
+# Beside the upper folder, one file with this suffix for each plain layer that holds hard links.
 HANDLES_SUFFIX = ".handles"
 
 _ESCAPED = OVERLAY_XATTR + b"overlay."
 _HOST_LABEL = b"security.selinux"
-_READS_OF_A_CHANGING_FILE = 8
-_SETTLED_AFTER_NS = 20_000_000
 # An index entry is named by a header, the lower filesystem's UUID, and its handle for the file.
 _HANDLE_OFFSET = 21
 _FUSE_HANDLE = struct.Struct("=III")
 _LOW = 0xFFFFFFFF
+_NOTES_PER_QUEUE = 2048
 
 
 def exists(plan: MountSpec) -> bool:
@@ -42,217 +48,269 @@ def exists(plan: MountSpec) -> bool:
 
 
 def read_offline(plan: MountSpec, intake: Intake) -> Changes:
-    return Reader(plan, intake, None, []).changes()
-
-
-def written_bytes(folder: Path) -> int:
-    total, pending = 0, [str(folder)]
-    while pending:
-        with suppress(OSError), os.scandir(pending.pop()) as listing:
-            for item in listing:
-                with suppress(FileNotFoundError):
-                    status = item.stat(follow_symlinks=False)
-                    total += 256 + status.st_blocks * 512 // (
-                        1 if stat.S_ISDIR(status.st_mode) else status.st_nlink
-                    )
-                    if stat.S_ISDIR(status.st_mode):
-                        pending.append(item.path)
-    return total
+    return Reader(plan, intake, None, [], None).changes()
 
 
 class Reader:
-    """`merged` is the overlay itself, while it is mounted. `handles` are the files that describe its layers."""
+    """`merged` is the overlay itself, while it is mounted. `handles` are the files that describe its layers.
 
-    def __init__(self, plan: MountSpec, intake: Intake, merged: Path | None, handles: list[Path]) -> None:
+    With a `watch`, it reads only what may have changed since the baseline, and leaves `notes` for the next one.
+    """
+
+    def __init__(
+        self,
+        plan: MountSpec,
+        intake: Intake,
+        merged: Path | None,
+        handles: list[Path],
+        watch: UpperWatch | None,
+    ) -> None:
+        self.notes: list[Note] = []
+        self.writable: set[bytes] = set()
         self._plan = plan
         self._intake = intake
         self._merged = merged and bytes(merged)
         self._handles = handles if merged else list(plan.folder.glob(f"*{HANDLES_SUFFIX}"))
-        self._group_by_inode: dict[int, int] = {}
-        self._relinked: dict[int, Entry] = {}
-        self._linked_blobs: dict[int, Blob] = {}
+        self._watch = watch
+        self._baseline = watch.baseline if watch else Baseline()
+        self._started_ns = kernel.file_clock_ns()
+        self._suspects = watch.suspects(mappings=intake.processes != "none") if watch else {}
+        self._folders_met: set[Hashable] = set()
+        # What each hard-linked inode holds, or None if it is unchanged.
+        self._linked: dict[Hashable, tuple[Known, Seen | None]] = {}
 
     def changes(self) -> Changes:
-        plan = self._plan
-        if plan.state.tree.links:
-            self._read_index()
-        with _located(bytes(plan.folder / UPPER), None) as fd:
-            shown = plan.top_entry(self._intake.batch)
-            entry, _ = self._describe(fd, os.fstat(fd))
-            top = Seen(replace(entry, listing=shown.listing, inode=shown.inode), plan.top)
-            self._read_folder(fd, top, plan.top)
-        return Changes(top, self._relinked)
+        plan, changes = self._plan, Changes(None)
+        if plan.state.tree.links and self._is_suspect(INDEX.encode()):
+            with suppress(FileNotFoundError), located(bytes(plan.folder / INDEX), None) as fd:
+                changes.relinked = self._read_index(fd)
+        if self._is_suspect(UPPER.encode()):
+            with located(bytes(plan.folder / UPPER), None) as fd:
+                key, status = self._identify(fd)
+                changes.top = self._read_folder(fd, key, status, Note(None, UPPER.encode()), plan.top, None)
+        if self._watch and len(self.notes) > _NOTES_PER_QUEUE:
+            self._watch.make_room()
+        return changes
 
-    def restat(self, path: bytes, entry: Entry) -> Entry:
-        """The entry with the ctime and inode number that the mount shows."""
-        if self._merged:
-            with suppress(OSError):
-                status = os.lstat(self._merged + b"/" + path[len(self._plan.top) :])
-                return replace(entry, ctime_ns=status.st_ctime_ns, inode=status.st_ino & _LOW)
-        return entry
+    @cached_property
+    def _is_in_memory(self) -> bool:
+        """There, a write through a mapping changes no time."""
+        return kernel.is_in_memory(self._plan.folder)
 
-    def _read_folder(self, located: int, folder: Seen, path: bytes) -> None:
-        for name in os.listdir(_through(located)):
-            # A name can go between the listing and the look.
-            with suppress(FileNotFoundError), _located(name, located) as fd:
-                folder.children[name] = self._read(fd, folder, name, join(path, name))
+    def _is_suspect(self, root: bytes) -> bool:
+        top = self._baseline.top
+        return root not in (top.names or ()) or root in self._suspects.get(top, ())
 
-    def _read(self, fd: int, parent: Seen, name: bytes, path: bytes) -> Seen | None:
-        check_depth(path)
+    def _identify(self, fd: int) -> tuple[Hashable, os.stat_result]:
+        """The inode's key, and a status from which on every change is noticed."""
         status = os.fstat(fd)
-        if stat.S_ISCHR(status.st_mode) and status.st_rdev == 0:
-            return None
-        if (group := self._group_by_inode.get(status.st_ino)) is not None:
-            return Seen(self._relinked[group], link=group)
-        entry, marks = self._describe(fd, status)
-        if entry.listing is None:
-            entry = self._with_content(fd, status, entry, path)
-            if b"origin" in marks:
-                entry = replace(entry, inode=self.restat(path, entry).inode)
-            return Seen(entry, link=-status.st_ino if status.st_nlink > 1 else None)
-        origin, lower = self._continued(parent, name, marks)
-        seen = Seen(replace(entry, listing=lower.listing, inode=lower.inode) if lower else entry, origin)
-        self._read_folder(fd, seen, path)
-        return seen
+        if self._watch is None or _is_whiteout(status):
+            return status.st_ino, status
+        # Unlike an inode number, a handle is never given to another file.
+        key = kernel.handle_of(fd)
+        if self._watch.subscription and not self._baseline.get(key):
+            self._watch.subscription.watch(through(fd), is_folder=stat.S_ISDIR(status.st_mode))
+            if self._intake.processes == "running":
+                status = os.fstat(fd)
+        return key, status
 
-    def _continued(
-        self, parent: Seen, name: bytes, marks: dict[bytes, bytes]
-    ) -> tuple[bytes | None, Entry | None]:
-        """The path and entry of the lower directory that shows through an upper one."""
-        batch, plan = self._intake.batch, self._plan
+    def _note(self, note: Note) -> None:
+        if self._watch:
+            self.notes.append(note)
+            if len(self.notes) % _NOTES_PER_QUEUE == 0:
+                self._watch.make_room()
+
+    def _found(self, key: Hashable, status: os.stat_result) -> Known:
+        lasting = steady.is_older(status, self._started_ns)
+        return Known(key, version_of(status), lasting, space_of(status))
+
+    def _read_folder(
+        self, fd: int, key: Hashable, status: os.stat_result, note: Note, path: bytes, above: Known | None
+    ) -> Seen | None:
+        """None if nothing in it has changed."""
+        self._folders_met.add(key)
+        entry, marks = _describe(fd, status)
+        known = self._baseline.get(key)
+        origin = known.origin if known else self._origin(above, note.name, marks)
+        source = (
+            self._baseline.path(known) if known else None if origin is None else self._baseline.follow(origin)
+        )
+        old = self._intake.settled_folder(source)
+        found = note.found = replace(
+            self._found(key, status), names={}, origin=origin if known or old else None
+        )
+        self._note(note)
+        seen = Seen(replace(entry, listing=old.listing, inode=old.inode), source) if old else Seen(entry)
+        if known and old:
+            names = names_to_read(fd, known, self._suspects) | self._intake.unstored_names(seen, path, known)
+        else:
+            names = {*os.listdir(through(fd)), *((known and known.names) or ())}
+        for name in names:
+            self._read_name(fd, found, known, seen, name, join(path, name))
+        is_same = known and source == path and old and replace(seen.entry, ctime_ns=old.ctime_ns) == old
+        return None if is_same and not seen.children else seen
+
+    def _origin(self, above: Known | None, name: bytes, marks: dict[bytes, bytes]) -> bytes | None:
+        """The mounted path of the lower directory that would show through an upper one."""
+        if above is None:
+            return self._plan.top
         name = marks.get(b"redirect", name)
         if marks.get(b"opaque") == b"y":
-            return None, None
+            return None
         if name.startswith(b"/"):
-            origin = join(plan.top, name[1:])
-            lower = trees.lookup(batch, plan.state.tree.root, origin)
-        elif parent.origin is not None:
-            origin, lower = join(parent.origin, name), trees.lookup(batch, parent.entry, name)
-        else:
-            return None, None
-        if lower is None and origin in plan.added:
-            lower = plan.added[origin].entry
-        return (origin, lower) if lower and lower.listing is not None else (None, None)
+            return join(self._plan.top, name[1:])
+        return None if above.origin is None else join(above.origin, name)
 
-    def _read_index(self) -> None:
-        """A hard-linked lower file is copied to the index, which may be the only place that shows the change."""
-        index = self._plan.folder / WORK / "index"
-        with suppress(FileNotFoundError):
-            names = [name for name in os.listdir(index) if not name.startswith("#")]
-            if not names:
-                return
-            plain: Handles = {}
-            for file in self._handles:
-                plain |= msgspec.msgpack.decode(file.read_bytes(), type=Handles)
-            links = links_of(self._intake.batch.store, self._plan.state.tree.links)
-            for name in names:
-                handle = bytes.fromhex(name)[_HANDLE_OFFSET:]
-                if handle in plain:
-                    member, inode = plain[handle]
-                    group = links.group_of[member]
+    def _read_name(
+        self, folder_fd: int, folder: Known, before: Known | None, seen: Seen, name: bytes, path: bytes
+    ) -> None:
+        note, earlier = Note(folder.key, name), (before and before.names) or {}
+        try:
+            with located(name, folder_fd) as fd:
+                check_depth(path)
+                key, status = self._identify(fd)
+                # A folder that is met twice has been moved during this reading.
+                if _is_whiteout(status) or key in self._folders_met:
+                    note.hides = True
+                    self._note(note)
+                    if name not in earlier or earlier[name]:
+                        seen.children[name] = None
+                    return
+                if stat.S_ISDIR(status.st_mode):
+                    child = self._read_folder(fd, key, status, note, path, folder)
                 else:
-                    _, inode, generation = _FUSE_HANDLE.unpack(handle)
-                    group = generation - 1
-                with suppress(FileNotFoundError), _located(bytes(index / name), None) as fd:
-                    status = os.fstat(fd)
-                    entry = self._with_content(
-                        fd, status, self._describe(fd, status)[0], links.groups[group][0]
-                    )
-                    self._relinked[group] = replace(entry, inode=inode & _LOW)
-                    self._group_by_inode[status.st_ino] = group
+                    stays = (known := earlier.get(name)) and known.key == key
+                    old = self._intake.settled_child(seen, name) if stays else None
+                    child = self._read_file(fd, key, status, note, path, old)
+                if child:
+                    seen.children[name] = child
+        except FileNotFoundError:
+            # A name can go at any moment.
+            if name in earlier or note.found:
+                self._note(Note(folder.key, name))
+                seen.children[name] = None
 
-    def _describe(self, fd: int, status: os.stat_result) -> tuple[Entry, dict[bytes, bytes]]:
-        """The entry, without a file's content, and the marks that overlayfs has put on it."""
-        xattrs, marks = [], {}
-        for name in map(os.fsencode, os.listxattr(_through(fd))):
-            try:
-                value = os.getxattr(_through(fd), name)
-            except OSError as error:
-                if error.errno == errno.ENODATA:
-                    continue
-                raise
-            if name.startswith(_ESCAPED):
-                xattrs.append((OVERLAY_XATTR + name[len(_ESCAPED) :], value))
-            elif name.startswith(OVERLAY_XATTR):
-                marks[name[len(OVERLAY_XATTR) :]] = value
-            elif name != _HOST_LABEL:
-                xattrs.append((name, value))
-        mode = status.st_mode
-        entry = Entry(
-            mode,
-            status.st_uid,
-            status.st_gid,
-            status.st_mtime_ns,
-            status.st_ctime_ns,
-            status.st_ino & _LOW,
-            xattrs=tuple(sorted(xattrs)),
-            listing=Listing() if stat.S_ISDIR(mode) else None,
-            target=os.readlink(b"", dir_fd=fd) if stat.S_ISLNK(mode) else b"",
-            device=status.st_rdev,
-        )
-        return entry, marks
-
-    def _with_content(self, located: int, status: os.stat_result, entry: Entry, path: bytes) -> Entry:
-        if not stat.S_ISREG(status.st_mode):
-            return entry
-        intake = self._intake
-        batch = intake.batch_for(path)
-        blob = intake.recall(_version(status)) or self._linked_blobs.get(status.st_ino)
-        if blob is None:
-            with open(_through(located), "rb", buffering=0) as file:
-                status, blob, lasting = self._read_steadily(batch, file.fileno(), path)
-            entry = replace(entry, mtime_ns=status.st_mtime_ns, ctime_ns=status.st_ctime_ns)
+    def _read_file(
+        self, fd: int, key: Hashable, status: os.stat_result, note: Note, path: bytes, old: Entry | None
+    ) -> Seen | None:
+        """None if it is unchanged. `old` is its settled entry, if it had this name then."""
+        if key in self._linked:
+            note.found, seen = self._linked[key]
+            self._note(note)
+            return seen and replace(seen)
+        intake, found, known = self._intake, self._found(key, status), self._baseline.get(key)
+        is_regular = stat.S_ISREG(status.st_mode)
+        has_writer = is_regular and steady.may_have_writer(fd, intake.processes)
+        if has_writer and isinstance(key, bytes):
+            self.writable.add(key)
+        is_same = old is not None and known is not None and known.version == found.version
+        if is_same and known and known.lasting:
+            seen = None
         else:
-            lasting = status.st_ino not in self._linked_blobs
-        if batch is intake.batch:
-            if lasting:
-                intake.learned[_version(status)] = blob
-            elif status.st_nlink > 1:
-                self._linked_blobs[status.st_ino] = blob
-        return replace(entry, blob=blob)
+            entry, marks = _describe(fd, status)
+            if is_regular:
+                entry, lasting = steady.with_content(
+                    intake,
+                    fd,
+                    status,
+                    entry,
+                    path,
+                    has_writer=has_writer,
+                    is_old=found.lasting and not self._is_in_memory,
+                    must_be_whole=self._plan.at is not None,
+                )
+                # Names that are read at different moments are brought together by the next reading.
+                found.lasting = lasting and (status.st_nlink == 1 or intake.processes != "running")
+            if is_same and old:
+                entry = replace(entry, ctime_ns=old.ctime_ns, inode=old.inode)
+            elif b"origin" in marks:
+                entry = replace(entry, inode=self._shown_inode(path, entry))
+            seen = Seen(entry, link=-status.st_ino if status.st_nlink > 1 else None)
+        note.found = found
+        self._note(note)
+        if status.st_nlink > 1 and intake.batch_for(path) is intake.batch:
+            self._linked[key] = found, seen
+        return seen
 
-    def _read_steadily(self, batch: Batch, fd: int, path: bytes) -> tuple[os.stat_result, Blob, bool]:
-        """The file as it was at one moment, and whether any later change is sure to alter its times."""
-        if self._intake.quiet:
-            status = os.fstat(fd)
-            return status, blobs.write_file(batch, fd, status.st_size), False
-        unstored = SideBatch(batch, keeps=False)
-        earlier: tuple[os.stat_result, Blob] | None = None
-        for _ in range(_READS_OF_A_CHANGING_FILE):
-            status = os.fstat(fd)
-            lasting = status.st_ctime_ns < time.time_ns() - _SETTLED_AFTER_NS and kernel.watch_mapped_writes(
-                fd
-            )
-            blob = blobs.write_file(batch, fd, status.st_size)
-            after = os.fstat(fd)
-            if _version(after) == _version(status):
-                # Times miss writes through a mapping.
-                if blob == blobs.write_file(unstored, fd, blob.size):
-                    return status, blob, lasting
-            elif (
-                # A log never rests, but it only grows.
-                earlier
-                and earlier[1].size < blob.size < after.st_size
-                and earlier[1] == blobs.write_file(unstored, fd, earlier[1].size)
-            ):
-                return *earlier, False
-            earlier = status, blob
-        raise Refused(f"{show(path)} keeps changing while it is read; pause what writes to it and try again")
+    def _shown_inode(self, path: bytes, entry: Entry) -> int:
+        if self._merged:
+            with suppress(OSError):
+                return os.lstat(self._merged + b"/" + path[len(self._plan.top) :]).st_ino & _LOW
+        return entry.inode
+
+    def _read_index(self, folder_fd: int) -> list[Relinked]:
+        """A hard-linked lower file is copied to the index, which may be the only place that shows the change."""
+        folder_key, status = self._identify(folder_fd)
+        self._note(Note(None, INDEX.encode(), replace(self._found(folder_key, status), names={})))
+        before = self._baseline.get(folder_key)
+        names = names_to_read(folder_fd, before, self._suspects) if before else os.listdir(through(folder_fd))
+        names = [name for name in names if not name.startswith(b"#")]
+        plain: Handles = {}
+        for file in self._handles if names else ():
+            plain |= msgspec.msgpack.decode(file.read_bytes(), type=Handles)
+        relinked = []
+        for name in names:
+            links = links_of(self._intake.batch.store, self._plan.state.tree.links)
+            handle = bytes.fromhex(name.decode())[_HANDLE_OFFSET:]
+            if handle in plain:
+                member, inode = plain[handle]
+                group = links.groups[links.group_of[member]]
+            else:
+                _, inode, generation = _FUSE_HANDLE.unpack(handle)
+                group = links.groups[generation - 1]
+            paths = list(filter(None, map(self._baseline.follow, group)))
+            try:
+                with located(name, folder_fd) as fd:
+                    key, status = self._identify(fd)
+                    old = self._settled_link(key, folder_key, paths)
+                    seen = self._read_file(fd, key, status, Note(folder_key, name), group[0], old)
+            except FileNotFoundError:
+                self._note(Note(folder_key, name))
+                continue
+            if seen:
+                seen.entry, seen.link = replace(seen.entry, inode=inode & _LOW), -status.st_ino
+                relinked.append(Relinked(seen, paths))
+        return relinked
+
+    def _settled_link(self, key: Hashable, index_key: Hashable, paths: list[bytes]) -> Entry | None:
+        if known := self._baseline.get(key):
+            named = [(folder, name) for folder, name in known.places if folder.key != index_key]
+            if paths := paths or [join(self._baseline.path(folder), name) for folder, name in named]:
+                return self._intake.settled_entry(paths[0])
+        return None
 
 
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _is_whiteout(status: os.stat_result) -> bool:
+    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
-@contextmanager
-def _located(name: bytes, folder: int | None) -> Iterator[int]:
-    """A descriptor that pins one inode of any kind, without opening it."""
-    fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-def _through(fd: int) -> bytes:
-    return b"/proc/self/fd/%d" % fd
+def _describe(fd: int, status: os.stat_result) -> tuple[Entry, dict[bytes, bytes]]:
+    """The entry, without a file's content, and the marks that overlayfs has put on it."""
+    xattrs, marks = [], {}
+    for name in map(os.fsencode, os.listxattr(through(fd))):
+        try:
+            value = os.getxattr(through(fd), name)
+        except OSError as error:
+            if error.errno == errno.ENODATA:
+                continue
+            raise
+        if name.startswith(_ESCAPED):
+            xattrs.append((OVERLAY_XATTR + name[len(_ESCAPED) :], value))
+        elif name.startswith(OVERLAY_XATTR):
+            marks[name[len(OVERLAY_XATTR) :]] = value
+        elif name != _HOST_LABEL:
+            xattrs.append((name, value))
+    mode = status.st_mode
+    entry = Entry(
+        mode,
+        status.st_uid,
+        status.st_gid,
+        status.st_mtime_ns,
+        status.st_ctime_ns,
+        status.st_ino & _LOW,
+        xattrs=tuple(sorted(xattrs)),
+        listing=Listing() if stat.S_ISDIR(mode) else None,
+        target=os.readlink(b"", dir_fd=fd) if stat.S_ISLNK(mode) else b"",
+        device=status.st_rdev,
+    )
+    return entry, marks

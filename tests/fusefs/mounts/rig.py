@@ -40,6 +40,10 @@ class Rig:
         self.home = folder / f"mounts,of:{driver} {next(_numbers)}"
         self.mounter = Mounter(store, self.home, driver)
 
+    @property
+    def has_notices(self):
+        return self.mounter._overlay.notices is not None
+
     def restart(self):
         self.mounter.close()
         self.mounter = Mounter(self.store, self.home, self.driver)
@@ -71,7 +75,7 @@ class Rig:
         with self.store.batch() as batch:
             snapshot = mount.snapshot(batch, window, **options)
             batch.commit()
-        mount.settle(snapshot.state)
+        self.is_exact = mount.settle(snapshot.state)
         return snapshot
 
     def step(self, state, script, **options):
@@ -140,7 +144,7 @@ def _read_or_nothing(path):
         return b""
 
 
-def survey(root, *, skip=b"ballast", stamps=False):
+def survey(root, *, skip=b"ballast", stamps=False, mtimes=False):
     """All that a program can learn from a folder. `stamps` adds what differs between two copies."""
     found, first_names = {}, {}
     pending = [b""]
@@ -151,6 +155,8 @@ def survey(root, *, skip=b"ballast", stamps=False):
         names = sorted(os.listxattr(full, follow_symlinks=False))
         xattrs = [(name, os.getxattr(full, name, follow_symlinks=False)) for name in names]
         facts = [oct(status.st_mode), status.st_uid, status.st_gid, xattrs]
+        if mtimes:
+            facts.append(status.st_mtime_ns)
         if stat.S_ISDIR(status.st_mode):
             pending += [trees.join(path, name) for name in sorted(os.listdir(full)) if name != skip]
         else:

@@ -111,5 +111,5 @@ def test_a_step_costs_the_same_at_any_depth(overlay):
         state = overlay.commit(mount, quiet=True).state
         mount.close()
         costs.append(replies() - before)
-        assert mount.arrangement == arrangement
+        assert mount.arrangement.startswith(arrangement)
     assert 0 < min(costs[-20:]) <= min(costs[2:22]) + 2

@@ -40,9 +40,11 @@ def _answer(filesystem: Filesystem, request: Request) -> Reply:
                 reply.fault = reply.fault or view.fault
                 reply.entropy_reads += view.entropy_reads
                 reply.nodes += len(view.changed) if isinstance(view, WritableView) else 0
-        case Freeze(name, flushed):
+        case Freeze(name, flushed, advanced):
             view = filesystem.views[name.encode()]
             assert isinstance(view, WritableView)
+            if advanced:
+                view.reported.clear()
             if view.mappable and not flushed:
                 return Reply(unflushed=[f"{filesystem.door}-{id}" for id in view.mappable])
             reply = _answer(filesystem, Inspect([name]))

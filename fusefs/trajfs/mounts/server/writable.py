@@ -23,6 +23,9 @@ class WritableView(View):
         self.journal = Journal(self._directory) if spec.journaled else None
         super().__init__(table, spec)
         self.changed: dict[int, Inode] = {}
+        # The nodes that changed before and after the last freeze, with each name that did and whether it existed.
+        self.reported: dict[int, dict[bytes, bool]] = {}
+        self._recent: dict[int, dict[bytes, bool]] = {}
         # Files open for reading and writing, whose changes may still be in a mapping.
         self.mappable: set[int] = set()
         self._step = Drafts(self.root.id)
@@ -86,7 +89,10 @@ class WritableView(View):
             folder.fresh = set()
         if old is None and name not in folder.children:
             folder.fresh.add(name)
+        existed = self._recent[folder.id].setdefault(name, old is not None)
         self._name(folder, name, new)
+        if new is None and not existed:
+            del self._recent[folder.id][name]
         if new is None and name in folder.fresh:
             folder.fresh.remove(name)
             del folder.children[name]
@@ -98,6 +104,8 @@ class WritableView(View):
         self._cut(node, 0)
         self.let_go(node)
         del self.changed[node.id]
+        self._recent.pop(node.id, None)
+        self.reported.pop(node.id, None)
         if isinstance(node, Folder):
             node.children.clear()
         if self.journal:
@@ -144,8 +152,18 @@ class WritableView(View):
                 kernel.punch_hole(self.chunks_fd, self.unused_slots.pop() * CHUNK_BYTES, CHUNK_BYTES)
 
     def freeze(self) -> Drafts:
-        self._frozen_slots = self._slots
-        return self.drafts()
+        """The changes since `reported` was cleared. If there are none, no thaw is needed."""
+        for id, names in self._recent.items():
+            self.reported.setdefault(id, {}).update(names)
+        self._recent = {}
+        drafts = Drafts(self.root.id)
+        for id, names in self.reported.items():
+            node = self.changed[id]
+            held = node.children if isinstance(node, Folder) else {}
+            children = {name: child.id if (child := held.get(name)) else 0 for name in names}
+            drafts.nodes[id] = _draft(node, node.chunks or {}, children)
+        self._frozen_slots = self._slots if drafts.nodes else 0
+        return drafts
 
     def thaw(self) -> None:
         self._frozen_slots = 0
@@ -160,6 +178,8 @@ class WritableView(View):
         return everything
 
     def _mark(self, node: Inode) -> None:
+        if node.id not in self._recent:
+            self._recent[node.id] = {}
         if not node.changed:
             node.changed, node.kept = True, node.entry.blob.size if node.entry.blob else 0
             self.changed[node.id] = node
@@ -177,6 +197,7 @@ class WritableView(View):
 
     def _name(self, folder: Folder, name: bytes, node: Inode | None) -> None:
         folder.children[name] = node
+        self._recent[folder.id].setdefault(name, True)
         if self.journal:
             self._step.nodes[folder.id].children[name] = node.id if node else 0
 
