@@ -198,6 +198,11 @@ class Mount:
     def suspect_full_disk(self) -> None:
         self._disk_may_have_filled = True
 
+    def forget_fault(self) -> None:
+        """The step that met it has been dropped. Its writes are still for the next snapshot."""
+        with self._lock:
+            self._fault, self._disk_may_have_filled = None, False
+
     def settle(self, state: State) -> bool:
         """The last snapshot is durable as `state`. Later snapshots, and recovery, start from it.
 

@@ -132,7 +132,7 @@ class Notices:
                 with suppress(OSError):
                     self._queues.append(_Queue())
             queue = min(self._queues, key=lambda queue: len(queue.unread), default=None)
-            return queue and Subscription(queue)
+            return Subscription(queue) if queue else None
 
     def cover_overlay(self, merged: Path, upper: Path) -> bool:
         """Whether what is done through this empty overlay is noticed in its upper folder, as since Linux 6.5."""
