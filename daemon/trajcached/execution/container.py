@@ -109,13 +109,9 @@ class Container:
         def written() -> int:
             return self.mount.written_bytes() - before
 
-        while True:
-            with stop.interrupting(sandbox.cancel), running.interruption.calling(sandbox.cancel):
-                finish = sandbox.run(command, self._heeding(running.transcript.write), written)
-            stop.check()
-            # A cancellation that came too late for the previous step stops this one before it starts.
-            if finish.ending != "cancelled" or running.interruption.requested:
-                break
+        on_output = self._heeding(running.transcript.write)
+        finish = sandbox.run(command, on_output, written, (stop, running.interruption))
+        stop.check()
         # The sandbox polls this limit, so a quick step can pass it unseen.
         most = limits.written_bytes or 0
         if 0 < most < _BEYOND_A_QUICK_STEP and finish.ending == "exited" and written() > most:

@@ -2,7 +2,7 @@
 
 Bubblewrap builds the view of the host once (`factory`). A small process that lives in that view
 (`inside.zygote`) copies it into fresh namespaces ahead of need, each with a keeper as process 1
-(`inside.keeper`). Opening a sandbox only attaches a folder to a waiting keeper, and running a step only
+(`inside.keeper`). Opening a sandbox only attaches a folder to a waiting keeper, and running a command only
 spawns the command.
 """
 

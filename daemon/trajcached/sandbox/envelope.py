@@ -2,22 +2,24 @@
 
 import resource
 
-# Part of every fingerprint. Raise it with any change to what a step can see or do.
-ENVELOPE_VERSION = 1
+from trajcached.sandbox.inside.spawn import DEFAULT_PATH
+from trajcached.sandbox.inside.volatile import HOST_NAME
 
-# An image that brings its own /etc/hosts keeps it, and this is the one name that all of those resolve.
-HOST_NAME = "localhost"
+# Part of every fingerprint. Raise it with any change to what a step can see or do.
+ENVELOPE_VERSION = 2
+
 UMASK = 0o022
 
-ENVIRONMENT = {
-    b"PATH": b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+DOCKER_VARIABLES = {b"PATH": DEFAULT_PATH, b"HOSTNAME": HOST_NAME.encode()}
+# They make builds repeat, but some programs behave differently with them.
+FIXED_VARIABLES = {
     b"LANG": b"C.UTF-8",
     b"TZ": b"UTC",
     b"SOURCE_DATE_EPOCH": b"315532800",  # 1980, the earliest time that a zip file can hold
     b"PYTHONHASHSEED": b"0",
 }
 # Seeing uid 0, tar would restore an archive's owners, who do not exist under a daemon that is not root.
-ROOTLESS_ENVIRONMENT = {**ENVIRONMENT, b"TAR_OPTIONS": b"--no-same-owner"}
+_ROOTLESS_VARIABLES = {b"TAR_OPTIONS": b"--no-same-owner"}
 
 _UNLIMITED = resource.RLIM_INFINITY
 # Soft and hard values. The daemon's own hard limits still bound them.
@@ -35,13 +37,19 @@ RESOURCE_LIMITS = {
     resource.RLIMIT_NPROC: (_UNLIMITED, _UNLIMITED),
 }
 
-# A workspace sees all of these in /etc. An image sees the first three.
+# A workspace's /etc. The empty ones are mount points.
 ETC_FILES = {
-    "hostname": f"{HOST_NAME}\n",
-    "hosts": "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n",
-    "resolv.conf": "nameserver 10.0.2.3\n",  # where slirp4netns relays DNS
+    "hostname": "",
+    "hosts": "",
+    "resolv.conf": "",
     "passwd": "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/tmp:/bin/sh\n",
     "group": "root:x:0:\nnogroup:x:65534:\n",
     "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n",
     "timezone": "Etc/UTC\n",
 }
+
+
+def variables(fixed: bool, rootless: bool) -> dict[bytes, bytes]:
+    """What a command gets besides HOME, unless it says otherwise. The fixed set is closed, so builds repeat."""
+    chosen = {b"PATH": DEFAULT_PATH, **FIXED_VARIABLES} if fixed else DOCKER_VARIABLES
+    return chosen | _ROOTLESS_VARIABLES if rootless else chosen

@@ -16,21 +16,10 @@ from trajcache.errors import Refused
 from trajcached.sandbox import envelope, seccomp
 from trajcached.sandbox.cgroups import Group
 from trajcached.sandbox.host import PROGRAM_FOLDERS, HostView
-from trajcached.sandbox.inside import linux, wire
+from trajcached.sandbox.inside import kernel_folders, linux, volatile, wire
 from trajcached.sandbox.inside.launcher import CODE, PYTHON, python_command
-from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
-from trajcached.sandbox.inside.zygote import STAGE
+from trajcached.sandbox.inside.walls import STAGE, WORKSPACE_FOLDERS
 
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-_DEVICE_LINKS = {
-    "fd": "/proc/self/fd",
-    "stdin": "/proc/self/fd/0",
-    "stdout": "/proc/self/fd/1",
-    "stderr": "/proc/self/fd/2",
-    "ptmx": "pts/ptmx",
-}
-# What runtimes read in order to size their thread pools and heaps. The rest of /sys is absent.
-_SYSTEM_FACTS = ("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage")
 _PACKAGE = Path(__file__).parent
 _REMEDY = (
     "it needs Linux 5.12, and either root with CAP_SYS_ADMIN or user namespaces "
@@ -45,7 +34,7 @@ def is_rootless() -> bool:
 class Factory:
     """Everything it made ends when it is closed, or when the daemon dies and its sockets close."""
 
-    def __init__(self, view: HostView, log_path: Path) -> None:
+    def __init__(self, view: HostView, log_path: Path, cgroup_version: int | None) -> None:
         self.view = view
         self._rootless = is_rootless()
         self._lock = threading.Lock()
@@ -57,7 +46,10 @@ class Factory:
                     self._zygote,
                     {
                         "rootless": self._rootless,
-                        "host_name": envelope.HOST_NAME,
+                        "cgroup_version": cgroup_version,
+                        "environment": b"".join(
+                            b"%s=%s\0" % pair for pair in envelope.DOCKER_VARIABLES.items()
+                        ),
                         "umask": envelope.UMASK,
                         "resource_limits": envelope.RESOURCE_LIMITS,
                         "etc_files": envelope.ETC_FILES,
@@ -79,7 +71,7 @@ class Factory:
         # If the zygote is dead, the socket reads as closed, just as for a keeper that died later.
         with theirs, contextlib.suppress(ConnectionError):
             try:
-                wire.send(self._zygote, bool(group and group.unified), [theirs.fileno(), *entrances])
+                wire.send(self._zygote, bool(group and group.can_freeze), [theirs.fileno(), *entrances])
             finally:
                 wire.close_all(entrances)
         return ours
@@ -154,25 +146,30 @@ def _namespaces(view: HostView, rootless: bool, log: IO[bytes]) -> Iterator[list
 
 
 def _zygote_layout() -> list[str]:
-    """What Python needs in order to start. It is read-only, so /proc/1/exe leads to nothing writable."""
+    """What Python needs in order to start, read-only so that /proc/self/exe leads to nothing writable.
+
+    Then the parts of the kernel's folders. Only where /proc and /sys are in view may a user namespace mount its own.
+    """
     needed = [f"/{name}" for name in PROGRAM_FOLDERS]
     needed += ["/etc/ld.so.cache", sys.base_prefix, sys.base_exec_prefix, PYTHON]
     arguments = [word for path in dict.fromkeys(needed) for word in ("--ro-bind-try", path, path)]
-    return [*arguments, "--ro-bind", str(_PACKAGE / "inside"), f"{CODE}/inside", "--proc", "/proc"]
+    arguments += ["--ro-bind", str(_PACKAGE / "inside"), f"{CODE}/inside", "--proc", "/proc"]
+    arguments += ["--ro-bind-try", "/sys", "/sys"]
+    arguments += [
+        word for folder in ("/dev", *kernel_folders.WORKING_FOLDERS) for word in ("--tmpfs", folder)
+    ]
+    return arguments + [word for name in volatile.DEVICES for word in ("--dev-bind", *[f"/dev/{name}"] * 2)]
 
 
 def _stage_layout(view: HostView) -> list[str]:
-    """The root that every sandbox starts from."""
-    empty = ("proc", "sys", "etc", "run", "var", "dev/pts", "dev/shm", "dev/mqueue", *WORKSPACE_FOLDERS)
-    links = view.links | {f"/dev/{name}": target for name, target in _DEVICE_LINKS.items()}
-    links |= {"/var/tmp": "../tmp", "/etc/mtab": "../proc/self/mounts"}
+    """The root of every workspace."""
+    empty = ("proc", "sys", "etc", "run", "var", "dev", *WORKSPACE_FOLDERS)
+    links = view.links | {"/var/tmp": "../tmp", "/etc/mtab": "../proc/self/mounts"}
     links |= {"/etc/localtime": "/usr/share/zoneinfo/Etc/UTC"}
-    folders = {STAGE + str(parent) for path in (*view.shown, *_SYSTEM_FACTS) for parent in Path(path).parents}
+    folders = {STAGE + str(parent) for path in view.shown for parent in Path(path).parents}
     steps: list[tuple[str, ...]] = [("--tmpfs", STAGE)]
     steps += [("--dir", folder) for folder in sorted(folders | {f"{STAGE}/{name}" for name in empty})]
     steps += [("--ro-bind", real, STAGE + path) for path, (real, _) in view.shown.items()]
     steps += [("--tmpfs", STAGE + path) for path in view.hidden]
     steps += [("--symlink", target, STAGE + path) for path, target in links.items()]
-    steps += [("--dev-bind", f"/dev/{name}", f"{STAGE}/dev/{name}") for name in _DEVICES]
-    steps += [("--ro-bind-try", path, STAGE + path) for path in _SYSTEM_FACTS]
     return [word for step in steps for word in step]

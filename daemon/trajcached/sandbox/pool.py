@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +15,9 @@ from trajcache.errors import Refused, Unavailable
 from trajcached.sandbox import host
 from trajcached.sandbox.cgroups import Group, Groups
 from trajcached.sandbox.factory import Factory
-from trajcached.sandbox.inside import wire
+from trajcached.sandbox.inside import volatile, wire
 from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
+from trajcached.sandbox.link import KeeperLink
 from trajcached.sandbox.sandbox import Sandbox
 from trajfs.state import RootKind
 
@@ -49,7 +50,8 @@ class Sandboxes:
         self._folder_times: dict[str, int] = {}
         self._groups = Groups.if_writable()  # first: it may have to move the daemon, which must be alone
         try:
-            self._factory = Factory(host.survey(self._hidden), self._log)
+            self._surveyed = host.survey(self._hidden)
+            self._factory = self._new_factory(self._surveyed)
         except BaseException:
             if self._groups:
                 self._groups.close()
@@ -64,10 +66,9 @@ class Sandboxes:
     def open(self, root: Path, kind: RootKind) -> Sandbox:
         """The caller closes the sandbox, before it commits or unmounts `root` for good."""
         root = root.absolute()
-        folders = [f"{root}/."] if kind == "image" else [f"{root}/{name}" for name in WORKSPACE_FOLDERS]
         for _ in range(_SPARES + 2):  # any spare may have been killed while it waited
             with contextlib.suppress(EOFError, ConnectionError):
-                return self._attach(self._take(kind), folders, kind)
+                return self._attach(self._take(kind), root, kind)
         raise Unavailable(f"sandboxes die as soon as they are made; see {self._log}")
 
     def close(self) -> None:
@@ -83,13 +84,16 @@ class Sandboxes:
             if self._groups:
                 self._groups.close()
 
-    def _attach(self, keeper: _Keeper, folders: list[str], kind: RootKind) -> Sandbox:
+    def _attach(self, keeper: _Keeper, root: Path, kind: RootKind) -> Sandbox:
+        folders = [f"{root}/."] if kind == "image" else [f"{root}/{name}" for name in WORKSPACE_FOLDERS]
         pidfd = None
         try:
             failure, descriptors = wire.receive(keeper.channel)
             if failure:
                 raise Refused(f"cannot make a sandbox: {failure}")
-            [pidfd] = descriptors
+            pidfd, channel = descriptors
+            keeper.channel.close()
+            keeper = keeper._replace(channel=socket.socket(fileno=channel))
             try:
                 mounts = keeper.factory.detach(folders)
             except ConnectionError:
@@ -103,10 +107,21 @@ class Sandboxes:
             failure, _ = wire.receive(keeper.channel)
             if failure:
                 raise Refused(f"cannot run in this {kind}: {failure}")
+            is_outdated = (
+                _watch_etc(root) if kind == "image" else lambda: self._has_host_changed(keeper.factory)
+            )
+            link = KeeperLink(keeper.channel, pidfd)
+            return Sandbox(link, keeper.group, kind, is_outdated, lambda: self._release(keeper, pidfd))
         except BaseException:
             self._release(keeper, pidfd)
             raise
-        return Sandbox(keeper.channel, pidfd, keeper.group, lambda: self._release(keeper, pidfd))
+
+    def _new_factory(self, view: host.HostView) -> Factory:
+        return Factory(view, self._log, self._groups.version if self._groups else None)
+
+    def _has_host_changed(self, factory: Factory) -> bool:
+        with self._lock:
+            return self._current_view() != factory.view
 
     def _take(self, kind: RootKind) -> _Keeper:
         with self._lock:
@@ -114,11 +129,7 @@ class Sandboxes:
                 raise Unavailable("the daemon is shutting down")
             view = self._current_view() if kind == "workspace" else self._factory.view
             if view != self._factory.view or not self._factory.is_alive():
-                try:
-                    old, self._factory = self._factory, Factory(view, self._log)
-                except BaseException:
-                    self._folder_times = {}
-                    raise
+                old, self._factory = self._factory, self._new_factory(view)
                 self._drop_spares()
                 self._close_if_unused(old)
             keeper = self._spares.popleft() if self._spares else self._order()
@@ -174,9 +185,26 @@ class Sandboxes:
         with contextlib.suppress(FileNotFoundError):
             times = self._folder_times
             if times and all(os.stat(folder).st_ctime_ns == ns for folder, ns in times.items()):
-                return self._factory.view
+                return self._surveyed
         settled = (time.time() - host.CLOCK_TICK_SECONDS) * 1e9
-        view = host.survey(self._hidden)
+        view = self._surveyed = host.survey(self._hidden)
         times = {folder: os.stat(folder).st_ctime_ns for folder in host.deciding_folders(view)}
         self._folder_times = times if max(times.values()) < settled else {}
         return view
+
+
+def _watch_etc(root: Path) -> Callable[[], bool]:
+    """Tells whether the files that a sandbox covers in an image's /etc have since been replaced or filled."""
+
+    def identify(path: bytes) -> tuple[int, bool] | None:
+        try:
+            status = os.lstat(os.fsencode(root) + path)
+        except OSError:
+            return None
+        return status.st_ino, status.st_size > 0
+
+    def survey() -> list[tuple[int, bool] | None]:
+        return [identify(path) for path in volatile.ETC_FILES]
+
+    at_first = survey()
+    return lambda: survey() != at_first

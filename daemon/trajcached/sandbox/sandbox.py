@@ -1,167 +1,314 @@
 """One open sandbox, as the daemon sees it."""
 
 import contextlib
-import errno
+import itertools
 import os
-import select
-import signal
-import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from trajcache.errors import InvalidInput, Refused
+from msgspec.structs import astuple
+
+from trajcache.errors import InvalidInput, Refused, Unavailable
 from trajcache.history import Ending
-from trajcached.sandbox import network
+from trajcached.base.waiting import Stop
+from trajcached.sandbox import envelope, network
 from trajcached.sandbox.cgroups import Group
-from trajcached.sandbox.envelope import ENVIRONMENT, ROOTLESS_ENVIRONMENT
 from trajcached.sandbox.factory import is_rootless
-from trajcached.sandbox.inside import linux, wire
-from trajcached.sandbox.steps import Command, Finish
+from trajcached.sandbox.inside import volatile, wire
+from trajcached.sandbox.inside.jobs import KILLED
+from trajcached.sandbox.link import KEEPER_GONE, KeeperLink
+from trajcached.sandbox.steps import Cap, Caps, Command, Finish
+from trajcached.sandbox.streams import Streams
 from trajcached.sandbox.supervision import Supervision
+from trajfs.state import RootKind
 
-_KILLED = 128 + signal.SIGKILL
 _TIMED_OUT = 124
 
 
 class Sandbox:
-    """Runs one step at a time. Processes that a step leaves keep running until `close`."""
+    """Runs any number of commands, side by side. What they leave keeps running until `close`.
+
+    Every method may be called from any thread. While `lock` is held, no command starts and nothing is frozen,
+    thawed or closed.
+    """
 
     def __init__(
-        self, channel: socket.socket, pidfd: int, group: Group | None, release: Callable[[], None]
+        self,
+        link: KeeperLink,
+        group: Group | None,
+        kind: RootKind,
+        is_outdated: Callable[[], bool],
+        release: Callable[[], None],
     ) -> None:
-        self._channel, self._pidfd, self._group, self._release = channel, pidfd, group, release
-        self._environment = ROOTLESS_ENVIRONMENT if is_rootless() else ENVIRONMENT
-        self._turn = threading.RLock()
-        self._cancel_lock = threading.Lock()
-        self._cancellation: int | None = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.link, self.group, self.kind = link, group, kind
+        self._is_outdated, self._release = is_outdated, release
+        self.lock = threading.RLock()
+        self._idle = threading.Condition(self.lock)
+        self._numbers = itertools.count()
+        self._running: dict[int, Supervision] = {}
+        self._overlapped: set[int] = set()
+        self._setters: set[int] = set()  # the running commands that rely on the present network and caps
+        self._caps: Caps | None = None
+        self._uplink: network.Uplink | None = None
+        self._is_closed = self._is_frozen = False
         self._may_have_processes = False
+        self._last_pid, self._last_started = 1, 0
+        self._volatile = dict(zip(*link.ask("open_volatile"), strict=True))
 
     def run(
         self,
         command: Command,
         on_output: Callable[[int, bytes], None],
         written: Callable[[], int] | None = None,
+        stops: Sequence[Stop] = (),
     ) -> Finish:
-        """`on_output` gets 1 or 2 and the bytes. `written` is polled during long steps only.
+        """`on_output` gets 1 or 2 and the bytes. `written` is polled during long commands only.
 
-        If either of them raises, the step is ended first. A user that the sandbox lacks is InvalidInput.
+        If either of them raises, the command is ended first. Any of `stops` cancels this command alone. A user
+        that the sandbox lacks is InvalidInput. Caps below present use are Refused, as are another network or
+        other caps than those of a command that is still running.
         """
         command.check()
-        with self._turn:
-            if self._cancellation is None:
-                raise Refused("the sandbox is closed")
-            supervision = Supervision(command, on_output, written, self._group, self._cancellation)
-            try:
-                if supervision.take_cancellation():
-                    return self._finish(_KILLED, "cancelled", False)
-                if ending := self._apply_caps(command):
-                    return self._finish(_KILLED, ending, False)
-                with self._uplink() if command.network else contextlib.nullcontext():
-                    return self._run(command, supervision)
-            except (EOFError, ConnectionError):
-                if supervision.failure:
-                    raise supervision.failure from None
-                self._kill_everything()
-                ending = supervision.ending or (self._group and self._group.breach()) or "fault"
-                return self._finish(_KILLED, ending, command.network)
-            finally:
-                supervision.close()
-
-    def cancel(self) -> None:
-        """End the step that is running or, if none is, the next one."""
-        with self._cancel_lock:
-            if self._cancellation is not None:
-                os.eventfd_write(self._cancellation, 1)
-
-    def has_processes(self) -> bool:
-        if not self._turn.acquire(blocking=False):
-            return True
-        try:
-            if self._may_have_processes:
-                self._may_have_processes, _ = self._ask("census")
-        except (EOFError, ConnectionError):
-            self._kill_everything()
-        finally:
-            self._turn.release()
-        return self._may_have_processes
-
-    def close(self) -> None:
-        """Once this returns, nothing in the sandbox can write. Its namespaces go a moment later."""
-        self.cancel()
-        with self._turn:
-            with self._cancel_lock:
-                cancellation, self._cancellation = self._cancellation, None
-            if cancellation is None:
-                return
-            os.close(cancellation)
-            if self._may_have_processes:
-                self._kill_everything()
-            self._release()
-
-    def _run(self, command: Command, supervision: Supervision) -> Finish:
-        limits = command.limits
-        request = {
-            "argv": list(command.argv),
-            "env": {**self._environment, **command.env},
-            "cwd": command.cwd,
-            "user": os.fsencode(command.user),
-            "network": command.network,
-            "polled_caps": None if self._group else (limits.memory_bytes, limits.processes),
-        }
-        self._may_have_processes = True
-        with supervision.streams() as streams:
-            wire.send(self._channel, ("run", request), streams)
-        report = supervision.follow(self._channel)
-        self._may_have_processes = report["processes_left"]
-        ending = supervision.ending or (self._group and self._group.breach()) or report["ending"] or "exited"
-        if self._may_have_processes and ending != "exited":
-            # The step may have exited by itself before its ending was known.
-            self._may_have_processes, _ = self._ask("sweep")
-        if self._may_have_processes:
-            # Processes that hold the step's output must neither block on it nor die of SIGPIPE.
-            wire.send(self._channel, ("drain",), supervision.open_outputs())
+        number = next(self._numbers)
+        with contextlib.ExitStack() as stack:
+            supervision = stack.enter_context(contextlib.closing(Supervision(command, on_output, written)))
+            for stop in stops:
+                stack.enter_context(stop.calling(supervision.cancel))
+            stack.callback(self._forget, number)
+            finish = self._run(number, command, supervision)
         if supervision.failure:
             raise supervision.failure
-        if report["refusal"]:
-            raise InvalidInput(report["refusal"])
-        return self._finish(report["exit_code"], ending, report["networked"])
+        return finish
 
-    def _ask(self, verb: str) -> tuple[bool, list[int]]:
-        wire.send(self._channel, (verb,))
-        return wire.receive(self._channel)
+    @property
+    def has_network(self) -> bool:
+        return self._uplink is not None
 
-    def _finish(self, exit_code: int, ending: Ending, networked: bool) -> Finish:
-        if ending == "timeout":
-            exit_code = _TIMED_OUT
-        elif ending != "exited" and exit_code == 0:
-            exit_code = _KILLED  # a step that was cut short must not look like a success
-        return Finish(exit_code, ending, networked, self._may_have_processes)
+    def set_network(self, wanted: bool) -> None:
+        """As a command that asks for the network, or for none, would."""
+        with self.lock, contextlib.suppress(*KEEPER_GONE):
+            self._prepare(wanted, None)
 
-    def _apply_caps(self, command: Command) -> Ending | None:
-        """Says why, if the step cannot start."""
-        if self._group:
-            if self._may_have_processes:
-                self._group.breach()  # what happened between steps is not this step's doing
-            try:
-                self._group.cap(command.limits)
-            except OSError as error:
-                return "memory" if error.errno == errno.EBUSY else "fault"
-        return None
+    def has_processes(self) -> bool:
+        """System V objects and message queues count, since they too end with the sandbox."""
+        self._refresh()
+        return self._may_have_processes
+
+    def last_pid(self) -> int:
+        self._refresh()
+        return self._last_pid
+
+    def raise_last_pid(self, pid: int) -> None:
+        """The next process gets a higher id than this."""
+        if pid > self._last_pid:
+            self._last_pid = pid
+            with contextlib.suppress(*KEEPER_GONE):
+                self.link.send("raise_last_pid", pid)
+
+    def is_alive(self) -> bool:
+        """False once process 1 has died, and every other process with it."""
+        return self.link.is_alive()
+
+    def is_outdated(self) -> bool:
+        """Whether a sandbox that is opened now on the same root would show other files."""
+        return self._is_outdated()
 
     @contextlib.contextmanager
-    def _uplink(self) -> Iterator[None]:
-        _, (net, user) = self._ask("namespaces")
+    def frozen(self) -> Iterator[None]:
+        """Meanwhile no process of the sandbox runs, and other threads' commands wait to start."""
+        with self.lock, contextlib.ExitStack() as stack:
+            if not self._is_frozen and self.has_processes():
+                if self.group and self.group.can_freeze:
+                    stack.enter_context(self.group.frozen())
+                else:
+                    stack.enter_context(self._paused())
+                self._is_frozen = True
+                stack.callback(setattr, self, "_is_frozen", False)
+            yield
+
+    def has_volatile_files(self) -> bool:
+        """Whether /dev, /dev/shm or the generated files in /etc differ from a fresh sandbox's."""
+        return next(self.save_volatile_files(), None) is not None
+
+    def save_volatile_files(self) -> Iterator[bytes]:
+        """Works until `close`, in a frozen or dead sandbox too. Equal files give equal bytes."""
+        return volatile.save(self._volatile)
+
+    def restore_volatile_files(self, saved: Iterable[bytes]) -> None:
+        """Only for a sandbox that has run nothing yet."""
         try:
-            with network.uplink(net, user if is_rootless() else None):
-                yield
+            with self.lock:
+                failure = self.link.stream_to("restore_volatile", saved)
+        except KEEPER_GONE:
+            failure = "the sandbox died"
+        if failure:
+            raise Unavailable(f"cannot bring back the files of /dev/shm: {failure}")
+
+    def end_processes(self) -> None:
+        """Once this returns, nothing in the sandbox can write. If anything ran, the sandbox is now dead."""
+        with self.lock:
+            for supervision in self._running.values():
+                supervision.cancel()
+            if self._may_have_processes:
+                self._kill_everything()
+
+    def close(self) -> None:
+        """Ends its processes and waits for running commands to return. Its namespaces go a moment later."""
+        with self.lock:
+            if self._is_closed:
+                return
+            self._is_closed = True
+            self.end_processes()
+            self._idle.wait_for(lambda: not self._running)
+            self._disconnect()
+            places, self._volatile = self._volatile, {}
+            wire.close_all(places.values())
+            self.link.close()
+            self._release()
+
+    def _run(self, number: int, command: Command, supervision: Supervision) -> Finish:
+        breaches = None
+        try:
+            with self.lock:
+                if supervision.ending:
+                    return self._cut_short("cancelled")
+                if not self._prepare(command.network, self._caps_for(command)):
+                    return self._cut_short("memory", "memory")
+                breaches = self.group.breaches() if self.group else None
+                had_volatile_files = self.has_volatile_files()
+                if self._running:
+                    self._overlapped |= {number, *self._running}
+                self._running[number] = supervision
+                if command.network is not None:
+                    self._setters.add(number)
+                self._start(number, command, supervision.streams)
+            report = supervision.follow(lambda: self._stop(number))
+        except KEEPER_GONE:
+            with self.lock:
+                self._kill_everything()
+            reached = self._reached_since(breaches)
+            ending = supervision.ending or ("memory" if reached == "memory" else "fault")
+            return self._cut_short(ending, reached, self.has_network)
+        if report["refusal"]:
+            raise InvalidInput(report["refusal"])
+        with self.lock:
+            self._last_pid = report["last_pid"]
+            if number in self._overlapped:
+                report["disturbed"] = "it overlapped another command"
+            elif not report["processes_left"] and self._last_started == number:
+                self._may_have_processes = False
+        if had_volatile_files:
+            report["disturbed"] = "earlier commands had left files in /dev/shm or /dev, or edits in /etc"
+        return _finish(report, supervision.ending, self._reached_since(breaches) or report["cap_reached"])
+
+    def _start(self, number: int, command: Command, streams: Streams) -> None:
+        defaults = envelope.variables(command.fixed_variables or self.kind == "workspace", is_rootless())
+        request = {
+            "argv": list(command.argv),
+            "env": {**defaults, **command.env},
+            "cwd": command.cwd,
+            "user": os.fsencode(command.user),
+        }
+        self._may_have_processes, self._last_started = True, number
+        self.link.send("start", number, request | streams.layout, descriptors=streams.passed)
+        streams.close_theirs()
+
+    def _stop(self, number: int) -> None:
+        with self.lock:  # a frozen keeper could not answer in time
+            self.link.send("stop", number)
+
+    def _forget(self, number: int) -> None:
+        with self.lock:
+            self._running.pop(number, None)
+            self._setters.discard(number)
+            self._overlapped.discard(number)
+            self._idle.notify_all()
+
+    def _caps_for(self, command: Command) -> Caps:
+        return self._caps if command.keep_caps and self._caps else Caps.of(command.limits)
+
+    def _prepare(self, wants_network: bool | None, caps: Caps | None) -> bool:
+        """Set the network and the caps, where given. False if not even an empty sandbox fits in the memory."""
+        if self._is_closed:
+            raise Refused("the sandbox is closed")
+        other_network = wants_network not in (None, self.has_network)
+        other_caps = caps not in (None, self._caps)
+        if self._setters and (other_network or other_caps):
+            what = "network setting" if other_network else "caps on memory, processes and CPUs"
+            raise Refused(f"commands that run at the same time on one branch must ask for the same {what}")
+        if caps and other_caps and not self._cap(caps):
+            return False
+        if wants_network is False or (self._uplink and wants_network and not self._uplink.is_alive()):
+            self._disconnect()
+        if wants_network and not self._uplink:
+            _, (net, user) = self.link.ask("open_namespaces")
+            try:
+                self._uplink = network.Uplink(net, user if is_rootless() else None)
+            finally:
+                wire.close_all([net, user])
+        return True
+
+    def _cap(self, caps: Caps) -> bool:
+        if self.group:
+            is_in_use = self.has_processes() or self.has_volatile_files()
+            if not self.group.cap(caps, is_in_use):
+                return False
+            if not self.group.can_cap_cpus and (caps.cpus or (self._caps and self._caps.cpus)):
+                self.link.send("cap", None, None, caps.cpus)
+        else:
+            self.link.send("cap", *astuple(caps))
+        self._caps = caps
+        return True
+
+    def _disconnect(self) -> None:
+        uplink, self._uplink = self._uplink, None
+        if uplink:
+            uplink.close()
+
+    def _refresh(self) -> None:
+        """Never waits for `lock`: whoever holds it for long has frozen the sandbox, and refreshed just before."""
+        if self._may_have_processes and self.lock.acquire(timeout=0 if self._is_frozen else 1):
+            try:
+                if not self._is_frozen:
+                    (is_live, self._last_pid), _ = self.link.ask("census")
+                    self._may_have_processes = is_live
+            except KEEPER_GONE:
+                self._kill_everything()
+            finally:
+                self.lock.release()
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        with contextlib.suppress(*KEEPER_GONE):
+            self.link.ask("pause")
+        try:
+            yield
         finally:
-            wire.close_all([net, user])
+            with contextlib.suppress(*KEEPER_GONE):
+                self.link.send("resume")
+
+    def _reached_since(self, before: dict[Cap, int] | None) -> Cap:
+        now = self.group.breaches() if self.group and before else {}
+        return next((cap for cap, count in now.items() if before and count != before[cap]), "")
+
+    def _cut_short(self, ending: Ending, reached: Cap = "", networked: bool = False) -> Finish:
+        exit_code = _TIMED_OUT if ending == "timeout" else KILLED
+        return Finish(exit_code, ending, networked, self._may_have_processes, 0, reached, "", self._last_pid)
 
     def _kill_everything(self) -> None:
-        """Process 1 is the last of its namespace to go, so its exit proves that the others are gone."""
-        with contextlib.suppress(ProcessLookupError):
-            linux.kill(self._pidfd)
-        exited = select.poll()
-        exited.register(self._pidfd, select.POLLIN)
-        exited.poll()
+        self.link.kill()
         self._may_have_processes = False
+
+
+def _finish(report: dict[str, Any], imposed: Ending | None, reached: Cap) -> Finish:
+    exit_code, ending = report["exit_code"], imposed or "exited"
+    if imposed:
+        # A command that was cut short must not look like a success.
+        exit_code = _TIMED_OUT if imposed == "timeout" else exit_code or KILLED
+    elif report["fault"]:
+        ending = reached or "fault"
+    elif reached == "memory" and exit_code == KILLED:
+        ending = "memory"
+    facts = (report["networked"], report["processes_left"], report["cpu_ns"])
+    return Finish(exit_code, ending, *facts, reached, report["disturbed"], report["last_pid"])

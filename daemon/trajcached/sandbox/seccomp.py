@@ -27,12 +27,14 @@ _NEVER = (
     "get_mempolicy getpmsg gtty idle init_module io_uring_enter io_uring_register io_uring_setup ioperm iopl "
     "kcmp kexec_file_load kexec_load keyctl lock lookup_dcookie mbind migrate_pages move_pages mpx "
     "nfsservctl oldfstat oldlstat oldolduname oldstat olduname open_by_handle_at pciconfig_iobase "
-    "pciconfig_read pciconfig_write perf_event_open pidfd_getfd pivot_root process_madvise prof profil "
+    "pciconfig_read pciconfig_write perf_event_open pidfd_getfd process_madvise prof profil "
     "putpmsg query_module quotactl quotactl_fd reboot request_key security set_mempolicy "
     "set_mempolicy_home_node setns settimeofday sgetmask ssetmask stime stty swapoff swapon sysfs syslog "
-    "tuxcall ulimit umount umount2 uselib userfaultfd ustat vhangup vm86 vm86old vserver"
+    "tuxcall ulimit umount uselib userfaultfd ustat vhangup vm86 vm86old vserver"
 )
-_WHILE_BUILDING = "mount mount_setattr move_mount open_tree setdomainname sethostname unshare"
+_WHILE_BUILDING = (
+    "mount mount_setattr move_mount open_tree pivot_root setdomainname sethostname umount2 unshare"
+)
 _NAMESPACE_FLAGS = (1 << 17, *(1 << bit for bit in range(25, 31)))
 _PERSONALITIES = (0, 0x8, 0x20000, 0x20008, 0xFFFFFFFF)
 _INT = 0xFFFFFFFF
@@ -67,6 +69,7 @@ def filters() -> tuple[list[bytes], bytes]:
     ]
     built: list[_Rule] = [(refuse, call, None) for call in _WHILE_BUILDING.split()]
     built += [(refuse, "clone", (flag, flag)) for flag in _NAMESPACE_FLAGS]
+    built.append((refuse, "prlimit64", (_INT, 1)))  # later commands would inherit the limits of process 1
     built.append((_ERRNO | errno.ENOSYS, "clone3", None))  # its flags are out of a filter's sight
     return [_compile(_ERRNO | errno.ENOSYS, known), _compile(_ALLOW, families)], _compile(_ALLOW, built)
 

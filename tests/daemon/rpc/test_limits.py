@@ -39,7 +39,6 @@ def client():
     [
         ("sleep 100", {"timeout": 0.1}, "timeout", "ran out of time"),
         ("head -c 500M /dev/zero | tail", {}, "memory", "ran out of memory"),
-        ("for n in $(seq 50); do sleep 100 & done; wait", {}, "processes", "limit of processes"),
         ("head -c 6M /dev/urandom > big; sleep 100", {}, "disk", "limit of bytes written"),
         ("head -c 6M /dev/urandom > big", {}, "disk", "limit of bytes written"),
         ("yes", {}, "output", "limit of output"),

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tests.support import CHECKOUT
 from trajcache.actions import Limits
 from trajcached.sandbox import Command, Finish, Sandbox
@@ -19,12 +21,20 @@ class Ran(NamedTuple):
     err: str
 
 
-def run(sandbox: Sandbox, script: str | list[str], *, limits=None, written=None, **options) -> Ran:
+def run_in_detail(
+    sandbox: Sandbox, script: str | list[str], *, limits=None, written=None, stops=(), **options
+) -> Ran:
     argv = ["sh", "-c", script] if isinstance(script, str) else script
     streams = {1: bytearray(), 2: bytearray()}
     command = Command([os.fsencode(word) for word in argv], limits=limits or Limits(), **options)
-    finish = sandbox.run(command, lambda number, data: streams[number].extend(data), written)
+    finish = sandbox.run(command, lambda number, data: streams[number].extend(data), written, stops)
     return Ran(finish, os.fsdecode(bytes(streams[1])), os.fsdecode(bytes(streams[2])))
+
+
+def run(sandbox: Sandbox, script: str | list[str], **options) -> Ran:
+    """Leaves out the parts of a finish that vary, so that the rest can be compared."""
+    ran = run_in_detail(sandbox, script, **options)
+    return ran._replace(finish=replace(ran.finish, cpu_ns=0, disturbed="", last_pid=0))
 
 
 def output(sandbox: Sandbox, script: str | list[str], **options) -> str:

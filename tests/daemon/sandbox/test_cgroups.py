@@ -1,7 +1,6 @@
 from pathlib import Path
 
-from trajcache.actions import Limits
-from trajcached.sandbox.cgroups import Group, own_groups
+from trajcached.sandbox.cgroups import own_groups
 
 
 def test_own_folders_under_version_1():
@@ -27,16 +26,8 @@ def test_own_folder_under_version_2():
     }
 
 
-def test_a_new_group_under_version_2_uses_that_versions_files(tmp_path):
-    """Plain files stand in for the kernel's, because a machine has its controllers under one version only."""
-    (tmp_path / "cgroup.controllers").write_text("memory pids\n")
-    folder = tmp_path / "0"
-    group = Group(folder, folder)
-    group.cap(Limits(memory_bytes=4096, processes=7))
-    assert {path.name: path.read_text() for path in folder.iterdir()} == {
-        "memory.max": "4096",
-        "pids.max": "8",
-    }
-    (folder / "memory.events").write_text("max 9\noom 1\noom_kill 1\n")
-    (folder / "pids.events").write_text("max 0\n")
-    assert (group.breach(), group.breach()) == ("memory", None)
+def test_a_passing_mount_is_not_chosen():
+    usual = "36 1 0:36 / /sys/fs/cgroup/pids rw - cgroup cgroup rw,pids\n"
+    passing = "90 1 0:36 / /run/passing rw - cgroup cgroup rw,pids\n"
+    for mountinfo in (usual + passing, passing + usual):
+        assert own_groups("8:pids:/a\n", mountinfo) == {"pids": Path("/sys/fs/cgroup/pids/a")}

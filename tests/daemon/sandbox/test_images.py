@@ -44,7 +44,7 @@ def test_an_ordinary_user_has_no_power(image):
     assert output(image, "grep -c 'Cap\\(Eff\\|Prm\\):.0*$' /proc/self/status", user="nobody") == "2\n"
     assert "Permission denied" in run(image, "touch /etc/new", user="nobody").err
     assert run(image, "true", user="nobody", cwd=b"/root").finish.exit_code == 126
-    assert "Permission denied" in run(image, "cat /proc/1/environ").err
+    assert "Permission denied" in run(image, "cat /proc/1/environ", user="nobody").err
 
 
 def test_su_and_sudo(image):

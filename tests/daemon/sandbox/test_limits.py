@@ -1,4 +1,4 @@
-"""Each cap ends a step and is named. An ordinary user has no control groups, so there they test polling."""
+"""Each cap holds and is named. An ordinary user has no control groups, so there they test polling."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import pytest
 
 from tests.daemon.sandbox.support import is_running, output, python, run, unique_seconds
 from trajcache.actions import Limits
+from trajcache.errors import Refused
 from trajcached.sandbox import Finish
 
 HOG = "import time; held = b'x' * (80 << 20); time.sleep(999)"
@@ -43,18 +44,34 @@ def test_bytes_written(sandbox, workspace):
 
 
 def test_memory(sandbox):
-    assert run(sandbox, python(HOG), limits=SMALL).finish == Finish(137, "memory", False, False)
+    assert run(sandbox, python(HOG), limits=SMALL).finish == Finish(
+        137, "memory", False, False, cap_reached="memory"
+    )
     assert output(sandbox, python("print(len(b'x' * (80 << 20)) >> 20)")) == "80\n"
 
 
-def test_memory_is_named_though_the_shell_survives(sandbox):
-    finish = run(sandbox, f'/usr/bin/python3 -IS -c "{HOG}"; exit 0', limits=SMALL).finish
-    assert (finish.ending, finish.exit_code) == ("memory", 137)
+def test_only_the_greedy_child_dies_at_the_memory_cap(sandbox):
+    bystander = unique_seconds()
+    ran = run(sandbox, f'sleep {bystander} & /usr/bin/python3 -IS -c "{HOG}"; echo child $?', limits=SMALL)
+    assert (ran.finish, ran.out) == (Finish(0, "exited", False, True, cap_reached="memory"), "child 137\n")
+    assert is_running(bystander)
+    assert run(sandbox, "true", limits=SMALL).finish.cap_reached == ""
 
 
 def test_shared_memory_counts(sandbox):
-    ran = run(sandbox, "head -c 80M /dev/zero > /dev/shm/hog; sleep 999", limits=SMALL)
-    assert ran.finish.ending == "memory"
+    ran = run(sandbox, "exec 3> /dev/shm/hog; rm /dev/shm/hog; exec cat /dev/zero >&3", limits=SMALL)
+    assert (ran.finish.ending, ran.finish.cap_reached) == ("memory", "memory")
+
+
+def test_a_cap_below_present_use_is_refused(sandboxes, sandbox):
+    if not sandboxes.has_cgroups:
+        pytest.skip("polled caps take hold at the next poll")
+    output(sandbox, python("import os, time; held = b'x' * (80 << 20); os.fork() or time.sleep(999)"))
+    with pytest.raises(Refused, match="already uses"):
+        run(sandbox, "true", limits=SMALL)
+    with pytest.raises(Refused, match="already has 1 processes"):
+        run(sandbox, "true", limits=Limits(processes=1))
+    assert run(sandbox, "true").finish == Finish(0, "exited", False, True)
 
 
 def test_cached_files_do_not_count(sandbox, workspace):
@@ -65,9 +82,18 @@ def test_cached_files_do_not_count(sandbox, workspace):
 
 def test_processes(sandbox):
     assert output(sandbox, "for n in 1 2 3 4 5 6 7; do sleep 0.1 & done; wait", limits=SMALL) == ""
-    ran = run(sandbox, "for n in 1 2 3 4 5 6 7 8; do sleep 999 & done; wait", limits=SMALL)
-    assert ran.finish.ending == "processes"
-    assert not sandbox.has_processes()
+    program = """
+import os, time
+for count in range(20):
+    try:
+        os.fork() or time.sleep(999)
+    except BlockingIOError:
+        break
+os.kill(-1, 9)
+print(count)
+"""
+    ran = run(sandbox, python(program), limits=SMALL)
+    assert (ran.finish.ending, ran.finish.cap_reached, ran.out) == ("exited", "processes", "7\n")
 
 
 @pytest.mark.parametrize("limits", [Limits(memory_bytes=1), Limits(processes=0)])

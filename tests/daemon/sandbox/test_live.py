@@ -7,6 +7,7 @@ import pytest
 from tests.daemon.sandbox.support import is_running, output, python, run, unique_seconds
 from tests.support import eventually
 from trajcache.actions import Limits
+from trajcached.base.waiting import Stop
 from trajcached.sandbox import Command, Finish
 
 SERVER = """
@@ -52,8 +53,11 @@ def test_stopping_a_step_spares_the_processes_of_earlier_ones(sandbox, stop):
         f"(setsid sleep {new} &); touch go; until [ -e ready ]; do sleep 0.01; done; echo up; sleep {new}"
     )
     limits = Limits(timeout_seconds=0.3 if stop == "timeout" else None)
-    on_output = (lambda *_: sandbox.cancel()) if stop == "cancelled" else (lambda *_: None)
-    finish = sandbox.run(Command([b"sh", b"-c", script.encode()], limits=limits), on_output)
+    cancellation = Stop()
+    on_output = (lambda *_: cancellation.request()) if stop == "cancelled" else (lambda *_: None)
+    finish = sandbox.run(
+        Command([b"sh", b"-c", script.encode()], limits=limits), on_output, stops=[cancellation]
+    )
     assert (finish.ending, finish.processes_left) == (stop, True)
     assert not is_running(new)
     output(sandbox, "touch go")

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.daemon.sandbox.support import as_ordinary_user, make_workspace, output, python, run
-from tests.support import require_programs, require_root
+from tests.support import eventually, require_programs, require_root
 from trajcache.errors import Refused
 from trajcached.sandbox import Finish
 from trajcached.sandbox.inside import linux
@@ -82,7 +82,7 @@ def test_a_step_that_asks_reaches_a_server_by_name(outside, sandbox):
     assert ran == (Finish(0, "exited", True, False), "hello\n", "")
 
 
-def test_the_network_lasts_for_that_step_only(outside, sandbox):
+def test_the_network_ends_with_a_step_that_does_not_ask(outside, sandbox):
     for _ in range(2):
         assert outside(output, sandbox, python(PROBE % SERVER), network=True) == "0\n"
         ran = outside(run, sandbox, python(PROBE % SERVER))
@@ -140,3 +140,23 @@ def test_a_missing_relay_is_named(sandbox, monkeypatch):
     with pytest.raises(Refused, match="apt install slirp4netns"):
         run(sandbox, "true", network=True)
     assert output(sandbox, "echo fine") == "fine\n"
+
+
+def test_the_network_lasts_between_steps_and_through_one_that_leaves_it_alone(outside, sandbox, workspace):
+    later = f"until [ -e go ]; do sleep 0.01; done; cat < /dev/tcp/{SERVER}/80 > got; touch done"
+    outside(output, sandbox, ["bash", "-c", f"({later}) &"], network=True)
+    (workspace / "workspace/go").touch()
+    eventually((workspace / "workspace/done").exists, "the background job has fetched")
+    assert (workspace / "workspace/got").read_text() == "hello"
+    assert outside(run, sandbox, python(PROBE % SERVER), network=None)[:2] == (
+        Finish(0, "exited", True, False),
+        "0\n",
+    )
+    outside(output, sandbox, "true")
+    assert outside(output, sandbox, python(PROBE % SERVER), network=None) == f"{errno.ENETUNREACH}\n"
+
+
+def test_an_earlier_steps_packets_do_not_make_a_step_networked(outside, sandbox):
+    assert outside(run, sandbox, ["getent", "ahostsv4", "packages.test"], network=True).finish.networked
+    assert not outside(run, sandbox, "true", network=True).finish.networked
+    assert outside(run, sandbox, ["bash", "-c", "echo > /dev/udp/10.0.2.3/9"], network=True).finish.networked

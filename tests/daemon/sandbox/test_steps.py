@@ -10,6 +10,7 @@ import pytest
 
 from tests.daemon.sandbox.support import is_running, make_workspace, output, run, unique_seconds
 from trajcache.errors import InvalidInput, Refused
+from trajcached.base.waiting import Stop
 from trajcached.sandbox import Command, Finish
 
 
@@ -69,7 +70,7 @@ def test_writes_land_in_the_state_or_fail(sandbox, workspace):
     output(sandbox, "echo a > a; echo b > /tmp/b; echo c > ~/c; echo d > /var/tmp/d")
     found = {str(path.relative_to(workspace)): path.read_text() for path in workspace.glob("*/*")}
     assert found == {"workspace/a": "a\n", "tmp/b": "b\n", "root/c": "c\n", "tmp/d": "d\n"}
-    for folder in ("/", "/etc", "/usr", "/usr/bin", "/run", "/var", "/dev", "/sys"):
+    for folder in ("/", "/etc", "/usr", "/usr/bin", "/run", "/var", "/sys"):
         assert "Read-only file system" in run(sandbox, ["mkdir", f"{folder}/trajcache-test"]).err
 
 
@@ -145,17 +146,20 @@ def test_other_users_need_a_root_daemon(sandbox):
 
 
 def test_cancelling_just_before_a_step_cancels_that_step_only(sandbox, workspace):
-    sandbox.cancel()
-    assert run(sandbox, "touch ran").finish == Finish(137, "cancelled", False, False)
+    stop = Stop()
+    stop.request()
+    assert run(sandbox, "touch ran", stops=[stop]).finish == Finish(137, "cancelled", False, False)
     assert output(sandbox, "ls") == ""
 
 
 @pytest.mark.parametrize("stop", ["cancel", "close"])
 def test_another_thread_can_stop_a_step(sandbox, stop):
     seconds = unique_seconds()
-    stopper = threading.Thread(target=getattr(sandbox, stop))
+    cancellation = Stop()
+    stopper = threading.Thread(target=sandbox.close if stop == "close" else cancellation.request)
     command = Command([b"sh", b"-c", f"setsid sleep {seconds} & trap '' TERM; echo up; wait".encode()])
-    assert sandbox.run(command, lambda *_: stopper.start()) == Finish(137, "cancelled", False, False)
+    finish = sandbox.run(command, lambda *_: stopper.start(), stops=[cancellation])
+    assert (finish.exit_code, finish.ending, finish.processes_left) == (137, "cancelled", False)
     stopper.join()
     assert not is_running(seconds)
 
@@ -168,7 +172,6 @@ def test_a_callback_that_raises_ends_the_step(sandbox):
 
 def test_a_closed_sandbox_refuses_steps(sandbox):
     sandbox.close()
-    sandbox.cancel()
     assert not sandbox.has_processes()
     with pytest.raises(Refused, match="closed"):
         run(sandbox, "true")

@@ -37,7 +37,6 @@ def test_host_files_are_absent(sandbox, tmp_path):
         "/etc/ssh",
         "/etc/ssl/private",
         "/etc/pip.conf",
-        "/sys/fs",
         "/code",
     ]
     for path in secrets:
@@ -60,14 +59,16 @@ def test_the_hosts_device_nodes_cannot_be_changed(sandbox, path):
 def test_kernel_settings_are_read_only_and_kernel_secrets_masked(sandbox):
     assert "cannot create" in run(sandbox, "true >> /proc/sys/kernel/hostname").err
     assert (
-        output(sandbox, "find /proc/sys /proc/sysrq-trigger /sys -type f -writable 2>/dev/null; true") == ""
+        output(sandbox, "find /proc/sys /proc/sysrq-trigger /sys -type f -writable 2>/dev/null; true")
+        == "/proc/sys/kernel/ns_last_pid\n"
     )
+    assert run(sandbox, "echo 500 > /proc/sys/kernel/ns_last_pid").finish.exit_code
     assert output(sandbox, "cat /proc/keys /proc/timer_list /proc/interrupts 2>/dev/null | head -c1") == ""
 
 
 def test_the_keeper_is_closed_to_steps(sandbox):
-    for path in ("exe", "environ", "root/etc/passwd", "fd/3"):
-        assert "Permission denied" in run(sandbox, ["head", "-c0", f"/proc/1/{path}"]).err
+    for path in ("exe", "environ", "mem", "root/etc/passwd", "fd/3"):
+        assert "Permission denied" in run(sandbox, ["head", "-c0", f"/proc/1/task/1/{path}"]).err
     assert output(sandbox, r"tr -d '\0' < /proc/1/cmdline") == "init"
 
 

@@ -9,7 +9,7 @@ NEW_MOUNTS, NEW_CGROUP, NEW_UTS, NEW_IPC = 0x20000, 0x2000000, 0x4000000, 0x8000
 NEW_USER, NEW_PIDS, NEW_NETWORK = 0x10000000, 0x20000000, 0x40000000
 # These four have the same values for mount and for mount_setattr.
 READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
-BIND = 0x1000
+BIND, RECURSIVE_BIND = 0x1000, 0x4000
 
 # Calls added since Linux 5.1 have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _MOUNT_SETATTR = 428, 429, 435, 442
@@ -65,15 +65,21 @@ def clone(namespaces: int, cgroup: int | None = None) -> int:
     return _checked(_syscall(_CLONE3, arguments, _long(len(arguments))), "clone3")
 
 
-def spawn(path: bytes, argv: list[bytes], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
-    """posix_spawn, in a session of its own. `descriptors` maps the child's numbers to ours. No word may hold a NUL."""
+def spawn(path: bytes, argv: list[bytes], env: dict[bytes, bytes], streams: list[int] | bytes) -> int:
+    """posix_spawn, in a session of its own. No word may hold a NUL.
+
+    `streams` are output, errors and optionally input, or the path of a terminal that is to control the session.
+    """
     pid, actions, attributes = ctypes.c_int(), (_long * _OPAQUE_WORDS)(), (_long * _OPAQUE_WORDS)()
     _libc.posix_spawn_file_actions_init(actions)
     _libc.posix_spawnattr_init(attributes)
     variables = [b"%s=%s" % pair for pair in env.items()]
     vectors = [(ctypes.c_char_p * (len(words) + 1))(*words) for words in (argv, variables)]
     failure = _libc.posix_spawnattr_setflags(attributes, _NEW_SESSION)
-    for theirs, ours in descriptors.items():
+    if isinstance(streams, bytes):
+        failure = failure or _libc.posix_spawn_file_actions_addopen(actions, 0, streams, os.O_RDWR, 0)
+        streams = [0, 0]
+    for theirs, ours in zip((1, 2, 0), streams, strict=False):
         failure = failure or _libc.posix_spawn_file_actions_adddup2(actions, ours, theirs)
     failure = failure or _libc.posix_spawn(ctypes.byref(pid), path, actions, attributes, *vectors)
     _libc.posix_spawn_file_actions_destroy(actions)
@@ -168,8 +174,11 @@ def bound_capabilities(kept: frozenset[int]) -> None:
 
 
 def hold_capabilities(mask: int) -> None:
-    """Keep those of the first 32 that are in `mask`, and make none inheritable."""
-    _checked(_capset(struct.pack("Ii", 0x20080522, 0), struct.pack("6I", mask, mask, 0, 0, 0, 0)), "capset")
+    """Keep those that are in `mask`, and make none inheritable."""
+    header, held = struct.pack("Ii", 0x20080522, 0), (ctypes.c_uint32 * 6)()
+    _checked(_libc.capget(header, held), "capget")
+    low, high = mask & held[1], mask >> 32 & held[4]
+    _checked(_capset(header, struct.pack("6I", low, low, 0, high, high, 0)), "capset")
 
 
 def forbid_inspection() -> None:

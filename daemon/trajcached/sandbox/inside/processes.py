@@ -2,76 +2,116 @@
 
 import contextlib
 import os
+import resource
 import signal
+from collections.abc import Iterator
+
+PID_COUNTER = "/proc/sys/kernel/ns_last_pid"
+MARKS = 1024
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_OOM_SCORE = "/proc/self/oom_score_adj"
 
 
 class Process:
-    def __init__(self, pid: int, fields: list[bytes]) -> None:
-        self.identity = (pid, fields[19])  # with its start time, since pids come round again
+    def __init__(self, fields: list[bytes]) -> None:
         self.parent, self.session, self.threads = int(fields[1]), int(fields[3]), int(fields[17])
         self.busy = fields[0] in b"RD"
+        self.stopped = fields[0] in b"Tt"
         self.dead = fields[0] in b"ZX" and self.threads <= 1
         self.resident_bytes = int(fields[21]) * _PAGE_BYTES
 
 
 def read(path: str) -> bytes:
     """Empty if the process has gone."""
+    parts = []
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            while part := os.read(descriptor, 1 << 14):
+                parts.append(part)
+        finally:
+            os.close(descriptor)
+    return b"".join(parts)
+
+
+def write_setting(path: str, value: bytes) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
+        os.write(descriptor, value)
+    finally:
+        os.close(descriptor)
 
 
-def census() -> dict[int, Process]:
-    """Everything but the keeper."""
+def census(folder: str = "/proc", first: int = 2) -> dict[int, Process]:
+    """Everything but the keeper. Given a process's `task` folder, its threads."""
     found = {}
-    for name in os.listdir("/proc"):
-        if name.isdigit() and name != "1" and (status := read(f"/proc/{name}/stat")):
-            found[int(name)] = Process(int(name), status.rpartition(b")")[2].split())
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for name in os.listdir(folder):
+            if name.isdigit() and int(name) >= first and (status := read(f"{folder}/{name}/stat")):
+                found[int(name)] = Process(status.rpartition(b")")[2].split())
     return found
 
 
-def kill_newcomers(elders: dict[int, Process]) -> bool:
-    """Kill what does not stem from `elders`, the processes of earlier steps. True if there was any."""
-    current = census()
-    identities = {process.identity for process in elders.values()}
-    sessions = {process.session for process in elders.values()}
-    found = False
-    for pid, process in current.items():
-        ancestor: Process | None = process
-        while ancestor and ancestor.identity not in identities and ancestor.session not in sessions:
-            ancestor = current.get(ancestor.parent)
-        if ancestor is None and not process.dead:
-            found = True
-            kill(pid)
-    return found
+@contextlib.contextmanager
+def marking(mark: int) -> Iterator[None]:
+    """Processes that start meanwhile, and all that stem from them, carry the mark, from 1 to MARKS.
+
+    Nothing else ties a daemonized process to its command. The mark is subtracted from the limit of pending
+    signals, which differs from host to host anyway. They are also the first that the kernel kills for memory.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_SIGPENDING)
+    own_score = read(_OOM_SCORE)
+    write_setting(_OOM_SCORE, b"1000")
+    resource.setrlimit(resource.RLIMIT_SIGPENDING, (max(soft - mark, 0), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_SIGPENDING, (soft, hard))
+        write_setting(_OOM_SCORE, own_score)
 
 
-def kill(pid: int) -> None:
+def stemming_from(leader: int, mark: int) -> dict[int, Process]:
+    """The processes of one command. One that lost its mark, as to `su`, goes by its ancestors or its session."""
+    younger = census(first=leader if last_pid() >= leader else 2)
+    marks = {pid: _mark_of(pid) for pid in younger}
+
+    def belongs(pid: int) -> bool:
+        for _ in younger:
+            if pid not in younger:
+                break
+            if younger[pid].session == leader or marks[pid]:
+                return younger[pid].session == leader or marks[pid] == mark
+            pid = younger[pid].parent
+        return False
+
+    return {pid: process for pid, process in younger.items() if belongs(pid)}
+
+
+def _mark_of(pid: int) -> int:
+    words = read(f"/proc/{pid}/limits").partition(b"Max pending signals")[2].split(None, 1)
+    if not words or not words[0].isdigit():
+        return 0
+    mark = resource.getrlimit(resource.RLIMIT_SIGPENDING)[0] - int(words[0])
+    return mark if 0 < mark <= MARKS else 0
+
+
+def kill(pid: int, number: int = signal.SIGKILL) -> None:
     with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, number)
 
 
-def breach(memory_bytes: int | None, processes: int | None) -> str | None:
-    """The cap that the sandbox is over, where no control group enforces them."""
-    current = census()
-    if processes is not None and sum(process.threads for process in current.values()) > processes:
-        return "processes"
-    if memory_bytes is not None:
-        shm = os.statvfs("/dev/shm")
-        room = memory_bytes - (shm.f_blocks - shm.f_bfree) * shm.f_frsize
-        # Resident sizes count shared pages again and again, but are far cheaper to read.
-        resident = sum(process.resident_bytes for process in current.values())
-        if resident > room and sum(_own_bytes(pid, process) for pid, process in current.items()) > room:
-            return "memory"
-    return None
+def last_pid() -> int:
+    return int(read("/proc/loadavg").split()[-1])
 
 
-def _own_bytes(pid: int, process: Process) -> int:
-    words = read(f"/proc/{pid}/smaps_rollup").split()
-    if b"Pss_Anon:" not in words:
-        return process.resident_bytes
-    return sum(int(words[words.index(key) + 1]) for key in (b"Pss_Anon:", b"Pss_Shmem:")) << 10
+def raise_last_pid(pid: int) -> None:
+    if pid > last_pid():
+        with contextlib.suppress(OSError):  # past this host's largest id, where the counter comes round
+            write_setting(PID_COUNTER, b"%d" % pid)
+
+
+def has_ipc_objects() -> bool:
+    """System V objects and message queues outlast their makers, and cannot be stored."""
+    tables = (read(f"/proc/sysvipc/{kind}") for kind in ("shm", "sem", "msg"))
+    return any(table.count(b"\n") > 1 for table in tables) or bool(os.listdir("/dev/mqueue"))

@@ -7,6 +7,7 @@ import stat
 from . import linux
 from .users import User
 
+DEFAULT_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NOT_FOUND, _CANNOT_RUN = 127, 126
 
 
@@ -17,16 +18,16 @@ class NotStarted(Exception):
 
 
 def spawn(
-    argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, user: User | None, streams: list[int]
+    argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, user: User | None, streams: list[int] | bytes
 ) -> int:
-    """`streams` are output, errors and optionally input. With no `user`, the keeper's own ids are kept.
+    """`streams` are as for `linux.spawn`. With no `user`, the keeper's own ids are kept.
 
     The keeper takes on the user's ids for a moment, because spawning is far cheaper than forking Python.
     """
     try:
         if user:
-            for stream in streams:
-                os.fchown(stream, user.uid, user.gid)  # or the step could not open /dev/stdout
+            for stream in [streams] if isinstance(streams, bytes) else streams:
+                os.chown(stream, user.uid, user.gid)  # or the step could not open /dev/stdout
             os.setgroups(user.groups)
             os.setresgid(user.gid, user.gid, 0)
             os.setresuid(user.uid, user.uid, 0)
@@ -43,12 +44,12 @@ def spawn(
             linux.forbid_inspection()  # a change of user resets it
 
 
-def _search_and_start(argv: list[bytes], env: dict[bytes, bytes], streams: list[int]) -> int:
+def _search_and_start(argv: list[bytes], env: dict[bytes, bytes], streams: list[int] | bytes) -> int:
     name = argv[0]
     path = name
     if b"/" not in name:
         found = []
-        for folder in env[b"PATH"].split(b":"):
+        for folder in env.get(b"PATH", DEFAULT_PATH).split(b":"):
             path = (folder or b".") + b"/" + name
             if _is_file(path):
                 found.append(path)
@@ -57,14 +58,13 @@ def _search_and_start(argv: list[bytes], env: dict[bytes, bytes], streams: list[
         if not found:
             raise NotStarted(_NOT_FOUND, name, "command not found")
         path = found[-1]
-    descriptors = dict(zip((1, 2, 0), streams, strict=False))
     try:
         try:
-            return linux.spawn(path, argv, env, descriptors)
+            return linux.spawn(path, argv, env, streams)
         except OSError as error:
             if error.errno != errno.ENOEXEC or _is_binary(path):
                 raise
-        return linux.spawn(b"/bin/sh", [b"sh", path, *argv[1:]], env, descriptors)
+        return linux.spawn(b"/bin/sh", [b"sh", path, *argv[1:]], env, streams)
     except OSError as error:
         linux.raise_if_fault(error)
         exit_code = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN

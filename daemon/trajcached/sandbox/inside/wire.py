@@ -8,14 +8,25 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 _LENGTH = struct.Struct("I")
-_ROOM_FOR_DESCRIPTORS = socket.CMSG_SPACE(8 * 4)
+_ROOM_FOR_DESCRIPTORS = socket.CMSG_SPACE(16 * 4)
 _CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
-def send(channel: socket.socket, message: Any, descriptors: Sequence[int] = ()) -> None:
+def pack(message: Any) -> bytes:
     body = marshal.dumps(message)
-    data = _LENGTH.pack(len(body)) + body
+    return _LENGTH.pack(len(body)) + body
+
+
+def read(pipe: int) -> Any:
+    """A packed message that was small enough to be written at once. Raises EOFError once the writer is gone."""
+    if not (header := os.read(pipe, _LENGTH.size)):
+        raise EOFError("the other process ended")
+    return marshal.loads(os.read(pipe, *_LENGTH.unpack(header)))
+
+
+def send(channel: socket.socket, message: Any, descriptors: Sequence[int] = ()) -> None:
+    data = pack(message)
     rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(descriptors)}i", *descriptors))
     sent = channel.sendmsg([data], [rights] if descriptors else [], _NO_SIGNAL)
     if sent < len(data):

@@ -9,18 +9,19 @@ import socket
 import sys
 from typing import Any
 
-from . import keeper, linux, walls, wire
-
-STAGE = "/stage"
+from . import keeper, kernel_folders, linux, processes, walls, wire
+from .walls import STAGE
 
 
 def main(descriptor: int) -> None:
     linux.close_all_but(descriptor)
     channel = socket.socket(fileno=descriptor)
     settings, _ = wire.receive(channel)
-    _enter_stage(settings["etc_files"])
+    _finish_stage(settings["etc_files"])
     _reset_process(settings)
-    builder = walls.Walls(settings["rootless"], settings["host_name"], settings["last_filter"])
+    rootless = settings["rootless"]
+    folders = kernel_folders.KernelFolders(rootless, settings["cgroup_version"], settings["environment"])
+    builder = walls.Walls(rootless, folders, settings["last_filter"])
     for program in settings["inherited_filters"]:
         linux.load_filter(program)
     # An import inside a sandbox would run the image's code with the keeper's rights.
@@ -37,15 +38,17 @@ def main(descriptor: int) -> None:
         except (EOFError, ConnectionError):
             os._exit(0)
         own, *entrances = descriptors
+        unified_group = entrances.pop(0) if unified else None
         try:
-            child = linux.clone(namespaces, entrances[0] if unified else None)
+            child = linux.clone(namespaces, unified_group)
         except OSError as error:
             _refuse(own, error)
         else:
             if child == 0:
                 try:
                     channel.close()
-                    keeper.main(own, entrances, unified, builder)
+                    wire.close_all(descriptors[1:2] if unified else [])
+                    keeper.main(own, entrances, builder)
                 finally:
                     os._exit(0)
         wire.close_all(descriptors)
@@ -56,11 +59,10 @@ def _refuse(descriptor: int, error: OSError) -> None:
         wire.send(channel, walls.describe(error))
 
 
-def _enter_stage(etc_files: dict[str, str]) -> None:
+def _finish_stage(etc_files: dict[str, str]) -> None:
     os.umask(0o022)
     for name, text in etc_files.items():
-        with open(f"{STAGE}/etc/{name}", "wb") as file:
-            file.write(text.encode())
+        kernel_folders.write_file(f"{STAGE}/etc/{name}", text.encode())
     # Bubblewrap's own folders would otherwise show when the daemon started.
     stage_device = os.stat(STAGE).st_dev
     for folder, folders, files in os.walk(STAGE):
@@ -68,9 +70,10 @@ def _enter_stage(etc_files: dict[str, str]) -> None:
         for path in (f"{folder}/{name}" for name in (".", *folders, *files)):
             if os.lstat(path).st_dev == stage_device:
                 os.utime(path, (0, 0), follow_symlinks=False)
-    linux.restrict(STAGE, linux.READ_ONLY)
-    linux.mount("proc", f"{STAGE}/proc", "proc", walls.INERT)
-    linux.replace_root(STAGE)
+    linux.restrict("/", 0)
+    for folder in (STAGE, "/dev"):
+        linux.restrict(folder, linux.READ_ONLY)
+    linux.mount("proc", "/proc", "proc", kernel_folders.INERT)
 
 
 def _reset_process(settings: dict[str, Any]) -> None:
@@ -80,13 +83,12 @@ def _reset_process(settings: dict[str, Any]) -> None:
         _, ceiling = resource.getrlimit(kind)
         soft, hard = (min(value, ceiling, key=lambda limit: limit % 2**64) for value in wanted)
         resource.setrlimit(kind, (soft, hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_SIGPENDING)
+    if soft == resource.RLIM_INFINITY:  # commands are marked by their distance from it
+        resource.setrlimit(resource.RLIMIT_SIGPENDING, (processes.MARKS << 10, hard))
     # Process 1 is deaf to every signal from inside for which it has no handler.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
-    # The inherited ones are the host's own /dev/null, whose mode a step could change.
-    null = os.open("/dev/null", os.O_RDWR)
-    os.dup2(null, 0)
-    os.dup2(null, 1)
-    os.close(null)
+    walls.open_null_streams(0, 1)
