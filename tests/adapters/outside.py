@@ -70,15 +70,16 @@ def new_python() -> Path:
 
 
 def frameworks() -> Path:
-    """The `bin` of a virtual environment with this checkout and all three frameworks."""
+    """The `bin` of a virtual environment with this checkout and all the frameworks."""
 
     def make(folder: Path) -> None:
         uv = [sys.executable, "-m", "uv"]
         run(*uv, "venv", "--python", new_python(), folder)
-        run(*uv, "pip", "install", "--python", folder, "-e", f"{CHECKOUT}[mini-swe-agent,inspect,harbor]")
+        run(*uv, "pip", "install", "--python", folder, "-e", wanted)
 
+    wanted = f"{CHECKOUT}[mini-swe-agent,inspect,harbor,swe-rex]"
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    return cached("frameworks", make, f"{CHECKOUT} {project}".encode()) / "bin"
+    return cached("frameworks", make, f"{wanted} {project}".encode()) / "bin"
 
 
 def django() -> Path:

@@ -30,7 +30,7 @@ def build_archive(
     dockerfile: Path, context: Path, wanted: Builder | None, folder: Path, fresh: bool, on_log: OnLog | None
 ) -> Path:
     """Builds a docker-archive in the scratch `folder`. With `fresh`, the builder's cache is not used."""
-    parsed = Dockerfile(read_bytes(dockerfile).decode(errors="surrogateescape"))
+    parsed = Dockerfile.load(dockerfile)
     program, kind = _choose(dockerfile, parsed, wanted)
     name, archive = f"localhost/trajcache-build:{os.urandom(8).hex()}", folder / "image.tar"
     options: list[str | Path] = ["-f", dockerfile.absolute()]
