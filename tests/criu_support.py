@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 from tests.adapters import outside
+from tests.daemons import Daemon
 from tests.support import require, require_programs, require_root
 
 _RELEASE = "testing"
@@ -21,6 +22,11 @@ def program() -> Path:
     found = Path(os.environ.get("TRAJCACHE_CRIU") or _FOLDER / _PROGRAM)
     require(found.exists(), "CRIU (run `python -m tests.criu_support`, or set TRAJCACHE_CRIU)")
     return found
+
+
+def daemon(driver: str = "overlay", env: dict[str, str] | None = None, **options) -> Daemon:
+    """One that can take checkpoints. Start it with `with`."""
+    return Daemon(driver, env={"TRAJCACHE_CRIU": str(program()), **(env or {})}, **options)
 
 
 def fetch() -> Path:

@@ -12,6 +12,8 @@ from trajcache.cli.session import Session
 from trajcache.endpoint.locations import store_folder
 from trajcache.errors import TrajCacheError
 from trajcache.text.display import shown
+from trajcached.base.config import Config
+from trajcached.base.config_file import read_settings
 from trajcached.doctor.machine_checks import Finding, Machine
 from trajfs.backends import CheckResult, check, find_backend
 from trajfs.backends.drivers import DriverBackend, FuseBackend, OverlayBackend
@@ -20,12 +22,21 @@ _Result = Finding | CheckResult
 
 
 def _everything(store: Path) -> Iterator[tuple[str, Iterator[_Result]]]:
-    findings = {finding.check: finding for finding in Machine(store).findings()}
+    findings = {finding.check: finding for finding in Machine(store, criu=_criu()).findings()}
     yield "machine", iter(findings.values())
     if all(findings[name].outcome != "fail" for name in ("FUSE device", "pyfuse3", "fusermount3")):
         yield "fuse driver", _driver(FuseBackend)
         if findings["overlayfs"].outcome == "pass":
             yield "overlay driver", _driver(OverlayBackend)
+
+
+def _criu() -> str:
+    """The one that a daemon which is started here would use."""
+    file = os.environ.get("TRAJCACHE_CONFIG")
+    return (
+        os.environ.get("TRAJCACHE_CRIU")
+        or Config(**read_settings(Path(file).expanduser()) if file else {}).criu
+    )
 
 
 def _driver(backend_class: type[DriverBackend]) -> Iterator[_Result]:

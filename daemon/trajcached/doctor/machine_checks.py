@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +18,7 @@ from msgspec import Struct
 from trajcache.errors import TrajCacheError
 from trajcache.text.display import size_text
 from trajcached.sandbox import Command, Sandboxes
+from trajcached.sandbox.criu import Criu, try_checkpoint
 from trajfs.importing.filesystems import mount_of
 from trajfs.mounts.kernel import mount_overlay
 from trajfs.objects import FORMAT_VERSION
@@ -42,8 +43,10 @@ class Finding(Struct, frozen=True):
 class Machine:
     """`root` is where /dev, /proc and /etc are read."""
 
-    def __init__(self, store: Path, root: Path = Path("/"), uid: int | None = None) -> None:
-        self._store = store
+    def __init__(
+        self, store: Path, root: Path = Path("/"), uid: int | None = None, criu: str = "criu"
+    ) -> None:
+        self._store, self._criu = store, criu
         self._root = root
         self._is_root = (os.geteuid() if uid is None else uid) == 0
 
@@ -58,6 +61,7 @@ class Machine:
         yield self.user_namespaces()
         yield self.sandbox()
         yield self.step_network()
+        yield self.checkpoints()
         yield _program("skopeo", "skopeo", "warn", "docker:// images cannot be imported")
         yield self.store_folder()
         yield self.store_filesystem()
@@ -163,6 +167,21 @@ class Machine:
                 "slirp4netns", "warn", "it cannot open /dev/net/tun, so steps have no network", fix
             )
         return found
+
+    def checkpoints(self) -> Finding:
+        """Dumps and restores one real server."""
+        try:
+            with (
+                closing(Criu(self._criu)) as criu,
+                tempfile.TemporaryDirectory(prefix="trajcache-doctor-") as scratch,
+            ):
+                criu.prepare()
+                with closing(Sandboxes(Path(scratch, "sandboxes"))) as sandboxes:
+                    try_checkpoint(criu, sandboxes, Path(scratch))
+                return Finding("checkpoints", "pass", criu.program)
+        except (TrajCacheError, OSError) as error:
+            fix = "run the daemon as root, with a CRIU no older than the kernel; see docs/checkpoints.md"
+            return Finding("checkpoints", "warn", f"running processes cannot be forked: {error}", fix)
 
     def store_folder(self) -> Finding:
         name, nearest = "store folder", self._nearest()

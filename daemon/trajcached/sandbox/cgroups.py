@@ -54,6 +54,18 @@ class Group:
         others = (folder for folder in set(self.folders.values()) if folder != unified)
         return first + [os.open(folder / "tasks", os.O_WRONLY) for folder in others]
 
+    def open_member_lists(self) -> list[int]:
+        """The files to which a process with one thread writes 0 in order to join."""
+        unified = self.folders.get(_UNIFIED)
+        lists = (
+            each / ("cgroup.procs" if each == unified else "tasks") for each in set(self.folders.values())
+        )
+        return [os.open(path, os.O_WRONLY) for path in lists]
+
+    @property
+    def freezer(self) -> Path:
+        return self.folders[_UNIFIED]
+
     def cap(self, caps: Caps, is_in_use: bool) -> bool:
         """Caps below what a sandbox in use holds are Refused. False if an unused one cannot fit in the memory."""
         if is_in_use:

@@ -61,6 +61,15 @@ class KeeperLink:
                 linux.kill(self.pidfd)
             self._has_exited(None)
 
+    def replace(self, channel: socket.socket) -> None:
+        """Hang up on the keeper, and speak to the one on `channel`. `pidfd` keeps its number."""
+        with self._sending:
+            self._channel.close()
+            self._channel = channel
+        _, [pidfd] = self.ask("open_process")
+        os.dup2(pidfd, self.pidfd, inheritable=False)
+        os.close(pidfd)
+
     def close(self) -> None:
         with self._sending:
             self._channel.close()

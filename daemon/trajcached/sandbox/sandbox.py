@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -89,6 +90,24 @@ class Sandbox:
         """As a command that asks for the network, or for none, would."""
         with self.lock, contextlib.suppress(*KEEPER_GONE):
             self._prepare(wanted, None)
+
+    @property
+    def caps(self) -> Caps:
+        return self._caps or Caps()
+
+    def set_caps(self, caps: Caps) -> None:
+        """As a command that asks for them would, in a sandbox that is not in use."""
+        with self.lock:
+            self._prepare(None, caps)
+
+    def replace_keeper(self, channel: socket.socket, caps: Caps, last_pid: int) -> None:
+        """Processes were restored in this fresh sandbox's network and control group, with a keeper of their own."""
+        with self.lock:
+            self.link.replace(channel)
+            self.raise_last_pid(last_pid)
+            if self.group and not self.group.cap(caps, is_in_use=False):
+                raise Refused(f"the processes do not fit in their cap of {caps.memory_bytes} bytes")
+            self._caps, self._may_have_processes = caps, True
 
     def has_processes(self) -> bool:
         """System V objects and message queues count, since they too end with the sandbox."""

@@ -7,12 +7,15 @@ import struct
 
 NEW_MOUNTS, NEW_CGROUP, NEW_UTS, NEW_IPC = 0x20000, 0x2000000, 0x4000000, 0x8000000
 NEW_USER, NEW_PIDS, NEW_NETWORK = 0x10000000, 0x20000000, 0x40000000
+OWN_DIRECTORIES = 0x200
 # These four have the same values for mount and for mount_setattr.
 READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
 BIND, RECURSIVE_BIND = 0x1000, 0x4000
 
 # Calls added since Linux 5.1 have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _MOUNT_SETATTR = 428, 429, 435, 442
+_FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432
+_SET_STRING, _CREATE = 1, 6
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _CLOSE_RANGE = 424, 434, 436
 _HERE, _NO_FOLLOW, _EMPTY_PATH, _RECURSIVE = -100, 0x100, 0x1000, 0x8000
 _PRIVATE = 1 << 18
@@ -110,6 +113,17 @@ def memory_file() -> int:
     return _checked(_libc.memfd_create(b"trajcache", _CLOSE_ON_EXEC), "memfd_create")
 
 
+def memory_folder() -> int:
+    """A tmpfs that is mounted nowhere. It goes when the descriptor is closed."""
+    context = _checked(_syscall(_FSOPEN, b"tmpfs", _CLOSE_ON_EXEC), "fsopen")
+    try:
+        _checked(_syscall(_FSCONFIG, context, _SET_STRING, b"mode", b"700", 0), "fsconfig")
+        _checked(_syscall(_FSCONFIG, context, _CREATE, None, None, 0), "fsconfig")
+        return _checked(_syscall(_FSMOUNT, context, _CLOSE_ON_EXEC, 0), "fsmount")
+    finally:
+        os.close(context)
+
+
 def unshare(namespaces: int) -> None:
     _checked(_unshare(namespaces), "unshare")
 
@@ -151,10 +165,14 @@ def restrict(mounted: int | str, add: int, remove: int = 0) -> None:
     )
 
 
+def detach_mount(path: bytes) -> None:
+    _checked(_libc.umount2(path, 2), "umount")
+
+
 def replace_root(folder: str) -> None:
     os.chdir(folder)
     _checked(_libc.pivot_root(b".", b"."), "pivot_root")
-    _checked(_libc.umount2(b".", 2), "umount")
+    detach_mount(b".")
     os.chdir("/")
 
 

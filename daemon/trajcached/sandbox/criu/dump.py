@@ -1,0 +1,125 @@
+"""Copies a sandbox's processes into an image. They are stopped meanwhile, and then run on."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from trajcached.sandbox.criu import connections
+from trajcached.sandbox.criu.image import Image, Notes
+from trajcached.sandbox.criu.keeper_build import keeper_build
+from trajcached.sandbox.criu.layout import Layout, file_key
+from trajcached.sandbox.criu.program import Criu, NotExact, NotExactNow, Pause, in_own_thread, join
+from trajcached.sandbox.criu.survey import Survey
+from trajcached.sandbox.criu.waits import Waits
+from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
+from trajcached.sandbox.sandbox import Sandbox
+
+_PAUSES_BETWEEN_TRIES = (0.02, 0.1, 0.5)
+# A deleted file that is still open goes into the image.
+_MOST_DELETED_BYTES = "2G"
+# CRIU finds a watched path by walking these, so the large ones come last.
+_SEARCHED_LAST = ("opt", "usr")
+_NEVER_SEARCHED = ("proc", "sys", "dev")
+# CRIU only warns of these.
+_LOSSES = {
+    "events will be dropped": "a process has file events that it has not read, and CRIU would drop them",
+    "Read queue is dropped": "a process has datagrams that it has not read, and CRIU would drop them",
+}
+
+# Takes the state's files, and gives the paths of the branch's own writes into entropy regions.
+TakeFiles = Callable[[], frozenset[bytes]]
+
+
+def dump(criu: Criu, sandbox: Sandbox, take_files: TakeFiles) -> Image:
+    """`take_files` is called while the processes are stopped, and only its last call counts.
+
+    If NotExact is raised, none does.
+    """
+    criu.prepare()
+    if not (sandbox.group and sandbox.group.can_freeze):
+        raise NotExact("checkpoints need a cgroup v2 hierarchy that the daemon can write to")
+    for seconds in _PAUSES_BETWEEN_TRIES:
+        with contextlib.suppress(NotExactNow):
+            return _Dump(criu, sandbox, sandbox.group.freezer, take_files).take()
+        time.sleep(seconds)
+    return _Dump(criu, sandbox, sandbox.group.freezer, take_files).take()
+
+
+class _Dump:
+    def __init__(self, criu: Criu, sandbox: Sandbox, freezer: Path, take_files: TakeFiles) -> None:
+        self._criu, self._sandbox, self._freezer, self._take_files = criu, sandbox, freezer, take_files
+        self._pid, self._image = sandbox.link.pid, Image()
+        self._layout = Layout(self._pid)
+
+    def take(self) -> Image:
+        waits = Waits(self._freezer)
+        with self._sandbox.frozen(), contextlib.ExitStack() as stack:
+            # CRIU touches nothing until all that we know to refuse has been looked for.
+            self._survey = Survey(self._pid, self._layout.state_mounts(self._sandbox.kind))
+            ends = connections.connections(self._pid)
+            connections.check(ends, self._survey.sockets)
+            self._has_data_in_flight = any(end.unsent_bytes or not end.is_established for end in ends)
+            if self._has_data_in_flight:
+                stack.enter_context(connections.locked(self._pid))
+            self._channel = self._layout.channel()
+            self._keeper_files = {file_key(link): path for path, link in self._layout.keeper_files().items()}
+            waits.start_again()
+            warnings = in_own_thread(self._run)
+        for sign, cause in _LOSSES.items():
+            if sign in warnings:
+                raise NotExactNow(cause)
+        return self._image
+
+    def _run(self) -> str:
+        """Inside the sandbox's network, CRIU leaves that namespace alone."""
+        arguments = self._describe()
+        join(self._pid, "net")
+        self._criu.enter_mounts()
+        return self._criu.run(
+            lambda pass_on: [*arguments, "-D", f"/proc/self/fd/{pass_on(self._image.descriptor)}"],
+            Pause("post-dump", self._finish),
+        )
+
+    def _describe(self) -> list[str | bytes]:
+        words: list[str | bytes] = ["dump", "-t", str(self._pid), "--leave-running", "--link-remap"]
+        words += [
+            "--ghost-limit",
+            _MOST_DELETED_BYTES,
+            "--force-irmap",
+            "--freeze-cgroup",
+            str(self._freezer),
+        ]
+        for folder in self._searched_folders():
+            words += ["--irmap-scan-path", f"/{folder}"]
+        for point in self._layout.external_mounts:
+            words += ["--external", b"mnt[%s]:%s" % (point, point)]
+        for key in (f"unix[{self._channel}]", *self._keeper_files):
+            words += ["--external", key]
+        return words
+
+    def _searched_folders(self) -> list[str]:
+        if self._sandbox.kind == "workspace":
+            return list(WORKSPACE_FOLDERS)
+        with os.scandir(f"/proc/{self._pid}/root") as entries:
+            names = {entry.name for entry in entries if entry.is_dir(follow_symlinks=False)}
+        return sorted(names.difference(_NEVER_SEARCHED), key=lambda name: (name in _SEARCHED_LAST, name))
+
+    def _finish(self) -> None:
+        """CRIU may have linked a file that is open under a lost name, and removes that link when it goes on."""
+        sandbox = self._sandbox
+        self._image.write_volatile_files(sandbox.save_volatile_files())
+        self._image.write_notes(
+            Notes(
+                keeper_build(sandbox),
+                self._layout.external_mounts,
+                f"socket:[{self._channel}]",
+                self._keeper_files,
+                self._survey.files(self._take_files()),
+                self._has_data_in_flight,
+                sandbox.last_pid(),
+                sandbox.has_network,
+                sandbox.caps,
+            )
+        )
