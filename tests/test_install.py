@@ -68,7 +68,7 @@ def test_the_client_says_that_it_has_no_daemon(trainer):
 
 
 def test_the_oldest_dependencies_work():
-    files = [f"tests/client/{name}.py" for name in ("test_client", "test_recipe", "bundle/test_commands")]
+    files = [f"tests/client/{name}.py" for name in ("test_client", "test_recipe", "bundle/test_pages")]
     command = [installs.oldest() / "python", "-m", "pytest", "-qx", "-pno:cacheprovider", *files]
     done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

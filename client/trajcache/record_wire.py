@@ -1,6 +1,7 @@
 """Records to and from their protobuf messages, whose fields have the same names."""
 
 import json
+from collections.abc import MutableSequence
 from typing import Any, get_args
 
 import msgspec
@@ -67,12 +68,12 @@ def _fill(message: Any, struct: msgspec.Struct) -> None:
         elif field.message_type:
             _fill(getattr(message, name), value)
         else:
-            _set(message, name, value, field.is_repeated)
+            _set(message, name, value)
 
 
-def _set(message: Any, name: str, value: Any, repeated: bool) -> None:
+def _set(message: Any, name: str, value: Any) -> None:
     try:
-        if repeated:
+        if isinstance(getattr(message, name), MutableSequence):
             getattr(message, name).extend([value] if isinstance(value, str) else value)
         else:
             setattr(message, name, value)
@@ -93,7 +94,7 @@ def _read(message: Any, kind: Any) -> Any:
             value = wire.action_of(value, {secret.name.decode(): b"" for secret in value.secrets})
         elif field.message_type:
             value = _read(value, VerifierRun) if message.HasField(name) else None
-        elif field.is_repeated:
+        elif isinstance(value, MutableSequence):
             value = tuple(value) or None
         elif field.has_presence:
             value = value if message.HasField(name) else None
