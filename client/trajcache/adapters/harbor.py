@@ -23,10 +23,12 @@ from harbor.environments.options import EnvironmentOptions
 from harbor.models.trial.config import ResourceMode
 from pydantic import Field
 
-from trajcache.adapters.rollout import Phase, Rollout, Start, as_text
+from trajcache.adapters.harbor_recording import TrialRecording
+from trajcache.adapters.rollout import OWNERS, Phase, Rollout, Start, as_text
 from trajcache.client.aio import in_thread
 from trajcache.client.host_files import replacing
 from trajcache.errors import InvalidInput, NotFound, Refused
+from trajcache.history import Owner
 from trajcache.images import Build, Builder
 from trajcache.text.documents import convert, parse, read_bytes
 
@@ -66,6 +68,7 @@ class Environment(BaseEnvironment):
         self._rollout: Rollout | None = None
         self._phase: ContextVar[Phase] = ContextVar("trajcache phase", default="checking")
         super().__init__(*arguments, **options)
+        self._recording = None if self._is_verifier else TrialRecording.of_caller(self._phase.get)
 
     @staticmethod
     def type() -> str:
@@ -135,8 +138,12 @@ class Environment(BaseEnvironment):
                 refresh="once" if force_build else "never",
                 folders=[config.workdir] if config.workdir else [],
                 setup=logs if self._mounts else [],
+                job=self._recording.job if self._recording else "",
+                task=self._recording.task if self._recording else "",
             )
         )
+        if self._recording:
+            self._recording.begin(self.rollout)
         self._record = TrialRecord(self.environment_name, str(self.rollout.branch))
         self._save_record()
         if not self.rollout.continued:
@@ -146,7 +153,7 @@ class Environment(BaseEnvironment):
         """The steps stay forkable either way. Without `delete`, the processes stay too."""
         if rollout := self._rollout:
             self._rollout = None
-            await in_thread(rollout.close if delete else rollout.client.close)
+            await in_thread(rollout.close if delete else rollout.disconnect)
 
     def scoped_exec_env(self, env: dict[str, str]) -> AbstractContextManager[None]:
         caller = sys._getframe(1)
@@ -169,6 +176,10 @@ class Environment(BaseEnvironment):
                 record.agent_end = rollout.point
                 self._save_record()
 
+    def _owner(self) -> Owner:
+        phase = self._phase.get()
+        return self._recording.owner(phase) if self._recording else OWNERS[phase]
+
     def _save_record(self) -> None:
         if not self._is_verifier:
             with replacing(self.trial_paths.trial_dir / RECORD_NAME) as file:
@@ -186,6 +197,7 @@ class Environment(BaseEnvironment):
         result = await self.rollout.step(
             self._phase.get(),
             ["bash", "-c", command],
+            self._owner(),
             cwd=cwd or self.task_env_config.workdir,
             env=self._merge_env(env),
             user=self._resolve_user(user),
@@ -213,7 +225,10 @@ class Environment(BaseEnvironment):
         await self.upload_dir(source_path, target_path)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await in_thread(lambda: self.rollout.reached(self.rollout.branch.put(source_dir, target_dir)))
+        rollout, owner = self.rollout, self._owner()
+        await in_thread(
+            lambda: rollout.reached(rollout.branch.put(source_dir, target_dir, owner=owner), owner)
+        )
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         if Path(target_path).is_dir():

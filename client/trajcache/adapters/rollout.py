@@ -1,9 +1,12 @@
 """What every adapter shares: where a rollout starts, which policy each step gets, and how to come back to one."""
 
+import hashlib
 import os
 import re
 import threading
+from bisect import insort
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -14,15 +17,19 @@ from trajcache import images
 from trajcache.actions import Reuse
 from trajcache.client.aio import in_thread
 from trajcache.client.blocking import Client
+from trajcache.client.forking import MOST_LABEL_BYTES
 from trajcache.client.options import ActionOptions
 from trajcache.client.realizing import load_recipe
 from trajcache.client.results import Description, Result
 from trajcache.connection import CancelScope
 from trajcache.errors import InvalidInput, NotFound, Refused
+from trajcache.history import Owner
 from trajcache.recipe import Recipe
 
 # Whatever is not known to be set-up or the agent's own step is "checking", and always executes.
 Phase = Literal["setup", "agent", "checking"]
+
+OWNERS: dict[Phase, Owner] = {"setup": "harness", "agent": "agent", "checking": "verifier"}
 
 _CREDENTIAL = re.compile(r"(?ai)(?=[a-z_]\w*$).*(KEY|SECRET|TOKEN|PASSWORD|CREDENTIALS?)(_|$)")
 _SHORTEST_CREDENTIAL = 12
@@ -49,6 +56,10 @@ class Start(BaseModel):
         allow_inf_nan=False,
         description="Seconds after which a forgotten branch is released.",
     )
+    job: str | None = Field(
+        default=None, min_length=1, description="The run's name, for `trajctl export --job`."
+    )
+    task: str | None = Field(default=None, min_length=1, description="The name of the problem.")
     address: str | None = Field(default=None, description="The daemon's address.")
 
 
@@ -78,10 +89,18 @@ class Rollout:
         setup: Sequence[str] = (),
         default_empty: bool = False,
         platform: str | None = None,
+        job: str = "",
+        task: str = "",
     ) -> None:
-        """`folders` are made if they are missing, and root runs the argv `setup`. A continued rollout has had both."""
+        """`folders` are made if they are missing, and root runs the argv `setup`. A continued rollout has had both.
+
+        `job` and `task` are the framework's names, which the options override.
+        """
         self._start = start
+        self._job, self._task = start.job or _as_label(job), start.task or _as_label(task)
         self.steps = 0
+        self.agent_steps: list[int] = []
+        self._is_connected = True
         self._turn = threading.Lock()
         client = self.client = Client(start.address)
         try:
@@ -90,7 +109,7 @@ class Rollout:
                 base = images.pulled(client, start.image, refresh)
             elif not base and build:
                 base = images.built(client, build, refresh)
-            self.continued = bool(base and re.fullmatch(r"b-[0-9a-f]{4,24}(@\d+)?", base))
+            self.continued = bool(base and re.fullmatch(r"b-[0-9a-f]{4,24}(@\d+|@last)?", base))
             if start.recipe and not self.continued:
                 recipe = load_recipe(start.recipe)
                 base = client.realize(replace(recipe, reuse=recipe.reuse or "first"), base=base).state
@@ -105,16 +124,21 @@ class Rollout:
             client.close()
             raise
 
-    def run(self, phase: Phase, argv: Sequence[str], **options: Unpack[ActionOptions]) -> Result:
+    def run(
+        self, phase: Phase, argv: Sequence[str], owner: Owner | None = None, **options: Unpack[ActionOptions]
+    ) -> Result:
         reuse = self._start.reuse
         if phase != "agent" and reuse != "never":
             reuse = "first" if phase == "setup" else "never"
         env: Any = options.get("env") or {}
         secrets = credentials_in(env)
         options |= {"env": {name: env[name] for name in env if name not in secrets}, "secrets": secrets}
-        return self.reached(self.branch.exec(argv, reuse=reuse, **options))
+        owner = owner or OWNERS[phase]
+        return self.reached(self.branch.exec(argv, reuse=reuse, owner=owner, **options), owner)
 
-    async def step(self, phase: Phase, argv: Sequence[str], **options: Unpack[ActionOptions]) -> Result:
+    async def step(
+        self, phase: Phase, argv: Sequence[str], owner: Owner | None = None, **options: Unpack[ActionOptions]
+    ) -> Result:
         """Cancelling ends the command and keeps what it wrote: an agent that ran out of time is still graded."""
         scope, started, ended, ending = _Deaf(), threading.Event(), threading.Event(), threading.Lock()
 
@@ -123,7 +147,7 @@ class Rollout:
             with self._turn:
                 started.set()
                 try:
-                    return self.run(phase, argv, **options)
+                    return self.run(phase, argv, owner, **options)
                 finally:
                     with ending:
                         ended.set()
@@ -143,8 +167,10 @@ class Rollout:
                 await in_thread(settle, _Deaf())
             raise
 
-    def reached(self, result: Result) -> Result:
+    def reached(self, result: Result, owner: Owner) -> Result:
         # Calls that overlap may return out of order.
+        if owner == "agent":
+            insort(self.agent_steps, result.index)
         self.steps = max(self.steps, result.index)
         return result
 
@@ -158,8 +184,18 @@ class Rollout:
 
     def close(self) -> None:
         """Ends the processes. Every step stays forkable for the daemon's retention period."""
-        with self.client:
+        try:
             self.branch.release()
+        finally:
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        self._is_connected = False
+        self.client.close()
+
+    def connected(self) -> AbstractContextManager[Client]:
+        """A client that works after `close` too: frameworks give their scores once the sandbox has gone."""
+        return nullcontext(self.client) if self._is_connected else Client(self._start.address)
 
     def _set_up(self, folders: Sequence[str], setup: Sequence[str]) -> str:
         missing = [folder for folder in folders if not self._has(folder)]
@@ -181,7 +217,11 @@ class Rollout:
             target = self.base.state
         try:
             (self.branch,) = self.client.branch(
-                target, lifetime=start.lifetime, accept_inexact=start.live == "inexact"
+                target,
+                lifetime=start.lifetime,
+                accept_inexact=start.live == "inexact",
+                job=self._job,
+                task=self._task,
             )
         except Refused as refusal:
             if "accept_inexact" not in str(refusal):
@@ -190,6 +230,13 @@ class Rollout:
             raise Refused(f"{cause}; set `live` to inexact, or to files to go on without them") from None
         if self.continued and (info := self.client.describe(self.branch).branch):
             self.steps = info.length
+
+
+def _as_label(name: str) -> str:
+    """A framework's name may be any text. One that cannot be a label is shortened, and stays unique."""
+    if name.isprintable() and len(name.encode()) <= MOST_LABEL_BYTES:
+        return name
+    return f"{ascii(name)[1:-1][:200]}~{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
 
 
 def _check_platform(platform: str, machine: str) -> None:

@@ -11,10 +11,12 @@ from trajcache.bundle.values import as_text, pick, plain
 
 
 def origin_of(bundle: Bundle, dropped: list[str]) -> dict[str, Any]:
+    # As text: Arrow takes a file's types from its first lines, and an empty list there has none.
+    omissions = "; ".join(bundle.completeness.material_omissions)
     return {
         "source_trajectory_id": bundle.trajectory_id,
         "adapter": TOOL,
-        "completeness": plain(bundle.completeness),
+        "completeness": plain(bundle.completeness) | {"material_omissions": omissions},
         "rights": plain(bundle.rights),
         "dropped": dropped,
     }

@@ -58,7 +58,9 @@ def _documents(
         left_out["rollout"] += not transcript.steps
         if transcript.steps:
             place = place_of(name, path)
-            about = place | judgements.of(name, path) | origin | {"left_out": transcript.gaps.notes()}
+            about = (
+                place | judgements.of(name, path) | origin | {"left_out": "\n".join(transcript.gaps.notes())}
+            )
             yield {
                 "schema_version": "ATIF-v1.8",
                 "session_id": name,

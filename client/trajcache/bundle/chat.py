@@ -50,7 +50,7 @@ def chat_lines(bundle: Bundle, reconstruct_views: bool, left_out: LeftOut) -> It
         lines = [line for line in _lines(exchanges, gaps) if any(each.trainable for each in line)]
         left_out.update(gaps)
         left_out["rollout"] += not lines
-        about = place | judgements.of(name, path) | origin | {"left_out": gaps.notes()}
+        about = place | judgements.of(name, path) | origin | {"left_out": "\n".join(gaps.notes())}
         branch_of = _branches_along(path)
         for line in lines:
             yield _line(line, about, branch_of)

@@ -79,6 +79,7 @@ _LABELLED = [
 _UNBROKEN = re.compile(rb"[a-z0-9+/]{12,}")
 # For short text one search beats many.
 _SHORT = 96
+_MOST_CLEAN = 10_000
 _ANY_START = re.compile(rb"[=:]|--|Bearer |AKIA|AIza|gh[pousr]_|_pat_|glpat|sk-|hf_|xox|eyJ")
 
 
@@ -137,6 +138,8 @@ class Scrubber:
         self._literals = Literals()
         self._extra = list(patterns)
         self._known: set[bytes] = set()
+        # Short texts that need no masking. Keys and words such as `assistant` come again and again.
+        self._clean: set[str] = set()
         self.hashed = hashed
         self.seeking = False
         self.masked = 0
@@ -154,11 +157,13 @@ class Scrubber:
     def add(self, secret: bytes) -> None:
         if secret and secret not in self._known:
             self._known.add(secret)
+            self._clean.clear()
             for spelling in _spellings(secret):
                 self._literals.add(spelling)
 
     def add_entropy(self, seeded: bytes) -> None:
         """A region's bytes. Programs print a machine id or a UUID with and without dashes, in either case."""
+        self._clean.clear()
         spellings = [seeded, base64.b64encode(seeded)[:76].rstrip(b"=")]
         if re.fullmatch(rb"[0-9a-f]{32}", digits := seeded.strip().replace(b"-", b"")):
             dashed = b"-".join(digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))
@@ -188,11 +193,12 @@ class Scrubber:
 
     def learn(self, value: Any) -> None:
         for level in levels(value):
+            for text in {item for item in level if isinstance(item, str)}:
+                self.learn_text(text.encode())
             for item in level:
-                if isinstance(item, str):
-                    self.learn_text(item.encode())
-                elif isinstance(item, dict):
-                    self.learn_text(to_bytes(item) or b"")
+                if isinstance(item, dict):
+                    if data := len(item) == 1 and to_bytes(item):
+                        self.learn_text(data)
                     for key, inner in item.items():
                         if isinstance(inner, str) and _names_secret(key):
                             self._guess(inner.encode())
@@ -221,7 +227,14 @@ class Scrubber:
         return _MARKER.join([*kept, text[end:]])
 
     def mask_text(self, text: str) -> str:
-        return self.mask_bytes(text.encode()).decode(errors="replace")
+        if text in self._clean:
+            return text
+        data = text.encode()
+        if (masked := self.mask_bytes(data)) is not data:
+            return masked.decode(errors="replace")
+        if len(text) <= _SHORT and len(self._clean) < _MOST_CLEAN:
+            self._clean.add(text)
+        return text
 
     def portable(self, data: bytes) -> Any:
         """Bytes, masked and as JSON."""

@@ -83,6 +83,8 @@ def receipt_facts(receipt: Execution | VerifierRun) -> dict[str, Any]:
     }
     if receipt.networked:
         facts["network_effects"] = "no_authoritative_receipt"
+    if isinstance(receipt, VerifierRun) and receipt.place != "fork":
+        facts["place"] = receipt.place
     if isinstance(receipt, Execution) and receipt.origin:
         facts["origin"] = receipt.origin
     if isinstance(receipt, Execution) and receipt.runtime:
@@ -220,7 +222,8 @@ class StepNodes:
         call = {"actions": [action], "step": step.index}
         if step.owner == "agent":
             self.agent_steps.add(decision)
-            self.last_agent_step[step.branch] = step.index
+            if step.kind != "commit":  # Processes may go on writing after the end.
+                self.last_agent_step[step.branch] = step.index
         else:
             call["owner"] = step.owner
         draft.node(decision, "decision", CALLER, "proposed", began, call, sequence=sequence, before=before)
@@ -267,6 +270,8 @@ class StepNodes:
             draft.omissions["receipts that are no longer stored"] += 1
         if step.live:
             facts["processes_left_running"] = True
+        if step.lost_processes:
+            facts["processes_lost_before"] = True
         facts["write_set"] = written = self._write_set(before, step.state)
         held = draft.states[before].state_id
         node = draft.node(name, kind, actor, status, time, facts, sequence=step.sequence, before=held)

@@ -97,9 +97,8 @@ class Rollouts:
         for reward in bundle.reward_records:
             if reward.reward_id not in self.superseded:
                 self.rewards[reward.attribution_target].append(reward)
-        self.tips = {
-            name: self.owners[tip] for name, tip in self.notes.rollouts.items() if tip in self.owners
-        }
+        tips = {name: self.owners[tip] for name, tip in self.notes.rollouts.items() if tip in self.owners}
+        self.tips = {name: tips[name] for name in self.turns if name in tips} | tips  # Oldest first.
         if not self.tips:
             continued = {turn.parent for turn in self.turns.values()}
             self.tips = {name: turn for name, turn in self.turns.items() if turn not in continued}

@@ -36,7 +36,9 @@ class Exporter:
         build = partial(bundle.build, rights=granted, write_sets=format not in LINE_FORMATS)
         if isinstance(target, str):
             selection = self._select(history, target, tree)
-        elif not (members := history.members(target)):
+            if self._catch_up(part.branch for part in selection.parts if part.until == part.branch.length):
+                selection = self._select(history, target, tree)
+        elif not (members := self._members(history, target)):
             raise NotFound(f"no branch has the {target}")
         elif format in LINE_FORMATS:
             rule = f"one family of the branches of {target}"
@@ -48,6 +50,15 @@ class Exporter:
             selection = select_branches(history, members, f"the branches of {target}")
         built = build(history, selection)
         return bundle.convert(built, format, reconstruct_views=reconstruct_views, left_out=left_out)
+
+    def _catch_up(self, branches: Iterable[BranchRecord]) -> bool:
+        """Commit what live branches' processes have written. Returns whether any moved."""
+        unreleased = [each for each in branches if each.released_ns is None]
+        return sum(self._targets.resolve(each.id).point.index != each.length for each in unreleased) > 0
+
+    def _members(self, history: StoredHistory, chosen: Membership) -> list[BranchRecord]:
+        members = history.members(chosen)
+        return history.members(chosen) if self._catch_up(members) else members
 
     def _select(self, history: StoredHistory, text: str, tree: bool) -> Selection:
         target = self._targets.resolve(text)

@@ -78,7 +78,7 @@ class FileCalls(CallGroup):
         self, requests: Iterator[pb.PutFilesRequest], context: grpc.ServicerContext
     ) -> pb.PutFilesResponse:
         first = next(requests, None) or pb.PutFilesRequest()
-        target = self.parts.targets.locate(first.target)
+        target, owner = self.parts.targets.locate(first.target), wire.owner_of(first.owner)
         # Everything is received first, so that a slow or vanishing client never holds a branch half-written.
         with tempfile.SpooledTemporaryFile(wire.PIECE_BYTES, dir=str(self.parts.scratch)) as spool:
             headers: list[tuple[pb.FileInfo, int]] = []
@@ -96,7 +96,7 @@ class FileCalls(CallGroup):
                 _upload(header, _slice(spool, start, end))
                 for (header, start), end in zip(headers, ends, strict=False)
             )
-            taken = self.caller(context).wait(lambda: self.parts.rollouts.put(target, uploads))
+            taken = self.caller(context).wait(lambda: self.parts.rollouts.put(target, uploads, owner))
         return pb.PutFilesResponse(result=taken_result(taken))
 
     def GetFiles(

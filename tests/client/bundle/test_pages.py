@@ -1,5 +1,6 @@
 """The manual's pages on trajectories are true."""
 
+import json
 import re
 import subprocess
 import sys
@@ -44,3 +45,18 @@ def test_the_commands_and_code_run_as_written(daemon, tmp_path):
     assert b"small-1" not in (tmp_path / "shared.json").read_bytes()
     printed = run(sys.executable, "-c", "".join(blocks("trajectories.md", "python")))
     assert printed == "['AT-Core', 'AT-Evaluation', 'AT-Training'] 1\n"
+
+
+def test_the_page_on_training_data_runs_as_written(shared_daemon, tmp_path):
+    for command in (
+        [sys.executable, "-c", *blocks("training.md", "python")],
+        ["bash", "-euc", *blocks("training.md", "sh")],
+    ):
+        done = subprocess.run(command, cwd=tmp_path, env=shared_daemon.env, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+    line = json.loads((tmp_path / "chat.jsonl").read_bytes())
+    assert [each["content"] for each in line["messages"] if each.get("weight")] == [
+        "I will look.",
+        "One file.",
+    ]
+    assert line["trajcache"]["reward"] == 1

@@ -65,7 +65,7 @@ def test_the_last_turn_is_not_made_up_from_its_action(past):
     assert in_chat(bundle, left_out=left_out) == in_episode(bundle) == through_atif(bundle) == replies[:2]
     (note,) = left_out.notes()
     assert "not recorded: 1" in note and "--reply" in note
-    assert next(bundles.to_chat(bundle))["trajcache"]["left_out"] == [note]
+    assert next(bundles.to_chat(bundle))["trajcache"]["left_out"] == note
     assert b"spelling" not in b"".join([*bundles.convert(bundle, "chat"), *bundles.convert(bundle, "atif")])
     past.add(branch, Decision(view=view, steps=0), step=4)
     assert in_chat(saved(past, branch)) == replies

@@ -7,7 +7,8 @@ from inspect_ai.dataset import Sample
 from inspect_ai.log import EvalSample, read_eval_log, recover_eval_log
 from inspect_ai.model import ChatMessage
 
-from trajcache.adapters.inspect.sandbox import SOURCE, STATE_KEY
+from trajcache.adapters.inspect.recording import SOURCE
+from trajcache.adapters.inspect.sandbox import STATE_KEY
 from trajcache.errors import InvalidInput
 
 

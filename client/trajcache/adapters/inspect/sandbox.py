@@ -22,13 +22,13 @@ from inspect_ai.util import (
 from pydantic import BaseModel
 
 from trajcache.adapters.inspect.config import CONFIG_FILES, Config, config_of
+from trajcache.adapters.inspect.recording import SOURCE, current_sample
 from trajcache.adapters.rollout import Phase, Rollout, as_text
 from trajcache.client.aio import in_thread
 from trajcache.client.options import encoded
 from trajcache.client.results import Result
 from trajcache.errors import InvalidInput, Unavailable
 
-SOURCE = "trajcache"
 STATE_KEY = "trajcache_state"
 
 # Files are read and written by a process of the user, so that the kernel checks the permissions.
@@ -80,11 +80,23 @@ class TrajCacheSandbox(SandboxEnvironment):
         if state := metadata.get(STATE_KEY):
             chosen = chosen.model_copy(update={"state": state})
         folders = [chosen.cwd] if chosen.cwd else []
+        sample = current_sample.get()
+        # A sample that goes on from a log has an id of its own, and inherits its task.
+        continues = bool(state) and "@" in str(state)
+        job, task = (sample.job, "" if continues else sample.task) if sample else ("", "")
         rollout = await in_thread(
             lambda: Rollout(
-                chosen, build=chosen.build(), folders=folders, default_empty=True, platform=chosen.platform
+                chosen,
+                build=chosen.build(),
+                folders=folders,
+                default_empty=True,
+                platform=chosen.platform,
+                job=job,
+                task=task,
             )
         )
+        if sample:
+            sample.begin(rollout)
         transcript().info({"point": rollout.point}, source=SOURCE)
         return {"default": cls(rollout, chosen)}
 

@@ -1,4 +1,4 @@
-"""`python -m trajcache.adapters.minisweagent`: run a batch, or continue a trajectory."""
+"""`python -m trajcache.adapters.minisweagent`: run or reward a batch, or continue a trajectory."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
@@ -9,6 +9,7 @@ from minisweagent.config import get_config_from_spec
 from minisweagent.utils.serialize import recursive_merge
 
 from trajcache.adapters.minisweagent.continuing import continued
+from trajcache.adapters.minisweagent.recording import record_report
 from trajcache.errors import TrajCacheError
 
 
@@ -25,6 +26,18 @@ def swebench(context: click.Context, arguments: tuple[str, ...]) -> None:
     from trajcache.adapters.minisweagent import batch
 
     batch.main(list(arguments), context.command_path)
+
+
+@main.command()
+@click.argument("output", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("report", type=click.Path(path_type=Path))
+def rewards(output: Path, report: Path) -> None:
+    """Record SWE-bench's evaluation REPORT as the rewards of the batch in OUTPUT, and print them."""
+    try:
+        for instance, reward in record_report(output, report):
+            click.echo(f"{instance} {reward}")
+    except TrajCacheError as error:
+        raise click.ClickException(str(error)) from None
 
 
 @main.command("continue")

@@ -1,5 +1,7 @@
 """mini-swe-agent's SWE-bench runner, which gives an instance's image only to the classes that it knows."""
 
+import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,11 @@ from minisweagent.run.benchmarks.utils.common import ProgressTrackingAgent
 
 from trajcache.adapters.minisweagent.continuing import ContinuingAgent, Past
 from trajcache.adapters.minisweagent.environment import Environment
+from trajcache.client.host_files import replacing
 
 _UNFINISHED = "unfinished.json"
+_JOB = "trajcache-job"
+_naming = threading.Lock()
 _process_instance = swebench.process_instance
 
 
@@ -39,8 +44,18 @@ def _process(instance: dict[str, Any], output: Path, config: dict[str, Any], pro
     """Saves after every turn, so that the same command resumes a batch that crashed."""
     unfinished = output / instance["instance_id"] / _UNFINISHED
     agent = config.get("agent", {}) | {"output_path": unfinished}
-    _process_instance(instance, output, config | {"agent": agent}, progress)
+    environment = {"job": _job(output), "task": instance["instance_id"]} | config.get("environment", {})
+    _process_instance(instance, output, config | {"agent": agent, "environment": environment}, progress)
     unfinished.unlink(missing_ok=True)
+
+
+def _job(output: Path) -> str:
+    """Kept in the output folder, so that a batch which is resumed stays one job."""
+    with _naming:
+        if not (path := output / _JOB).exists():
+            with replacing(path) as file:
+                file.write(f"{output.resolve().name}/{os.urandom(4).hex()}\n".encode())
+        return path.read_text().strip()
 
 
 def main(arguments: list[str], program: str) -> None:

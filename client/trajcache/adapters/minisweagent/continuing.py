@@ -52,7 +52,7 @@ class Past(Struct, frozen=True):
 
     def environment(self, options: Mapping[str, Any]) -> Environment:
         environment = Environment(**{**options, "state": self.point})
-        environment.origin = self.origin
+        environment.origin, environment.recording.inherited = self.origin, len(self.messages)
         return environment
 
 

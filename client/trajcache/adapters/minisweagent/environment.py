@@ -10,6 +10,7 @@ from typing import Any, Literal
 from minisweagent.exceptions import Submitted
 from pydantic import Field
 
+from trajcache.adapters.minisweagent.recording import AgentRecording
 from trajcache.adapters.rollout import Phase, Rollout, Start, as_text
 from trajcache.errors import InvalidInput, Refused, TrajCacheError
 
@@ -40,6 +41,7 @@ class Environment:
         config = self.config = config_class(**options)
         self.rollout = Rollout(config, folders=[config.cwd] if config.cwd else [])
         self.branch = self.rollout.branch
+        self.recording = AgentRecording(self.rollout)
         self.cleanup = weakref.finalize(self, _close, self.rollout)
         # On the branch and not in a recipe, so that a server which one of them starts is kept.
         for command in () if self.rollout.continued else config.setup:
@@ -52,6 +54,7 @@ class Environment:
     def execute(
         self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
     ) -> dict[str, Any]:
+        self.recording.catch_up(self)
         output = self._run("agent", action.get("command", ""), cwd, timeout)
         first_line, *rest = output["output"].lstrip().splitlines(keepends=True) or [""]
         if output["returncode"] == 0 and first_line.strip() == _SUBMIT:
@@ -61,13 +64,20 @@ class Environment:
         return output
 
     def verify(self, command: str, cwd: str = "", *, timeout: float | None = None) -> dict[str, Any]:
-        """Like `execute`, for a command that scores the rollout. It is never answered from the cache."""
-        return self._run("checking", command, cwd, timeout)
+        """Like `execute`, for a command that scores the rollout. It is never answered from the cache.
+
+        Exit code 0 is recorded as a reward of 1, and any other as 0, under the command's name.
+        """
+        output = self._run("checking", command, cwd, timeout)
+        rewards = {} if output["exception_info"] else {command: int(output["returncode"] == 0)}
+        self.recording.recorder.scored(command, "1", rewards)
+        return output
 
     def get_template_vars(self, **more: Any) -> dict[str, Any]:
         return self.config.model_dump() | platform.uname()._asdict() | more
 
     def serialize(self) -> dict[str, Any]:
+        self.recording.catch_up(self)
         config = {"environment": self.config.model_dump(mode="json"), "environment_type": ENVIRONMENT_CLASS}
         where = {"branch": self.branch.id, "origin": self.origin, "point": self.rollout.point}
         return {"info": {"config": config, "trajcache": where}}
