@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 
 from msgspec.structs import replace
 
@@ -26,8 +27,9 @@ class Running:
     `had_company` says that something else used the container meanwhile.
     """
 
-    def __init__(self, call: Call, transcript: Transcript, sandbox: Sandbox) -> None:
+    def __init__(self, call: Call, transcript: Transcript, sandbox: Sandbox, found_processes: bool) -> None:
         self.call, self.transcript, self.sandbox = call, transcript, sandbox
+        self.found_processes = found_processes
         self.interruption = Stop()
         self.had_company = False
 
@@ -61,17 +63,28 @@ class Container:
     @property
     def fault(self) -> str:
         """Why it cannot be used any more, if it cannot."""
+        if self.mount.is_lost:
+            return "a FUSE server died"
+        if self.is_live and self._sandbox and not self._sandbox.is_alive():
+            return "their sandbox died"
         return ""
 
-    def move(self, state: State) -> bool:
-        """Make an idle container hold another state, if that can be done."""
-        return self.mount.settled.id == state.id
+    def move(self, state: State, private: PrivateFiles) -> bool:
+        """Make an idle container as good as a new one of this state, if that can be done."""
+        mount = self.mount
+        if mount.is_lost or private != self.private:
+            return False
+        if (mount.settled.id != state.id and not mount.move_to(state, private)) or mount.outdated:
+            return False
+        if self._sandbox and (not self._sandbox.is_alive() or self._sandbox.is_outdated()):
+            self.close_sandbox()
+        return True
 
     def begin(self, call: Call, transcript: Transcript) -> Running:
         """The caller removes the command from `running`."""
         if self._sandbox is None:
             self._sandbox = self._sandboxes.open(self.mount.path, self.mount.settled.config.kind)
-        command = Running(call, transcript, self._sandbox)
+        command = Running(call, transcript, self._sandbox, self.is_busy)
         # Any process can print what another was given.
         for secrets in self.secrets.values():
             transcript.mask(secrets.values())
@@ -89,10 +102,14 @@ class Container:
             command.had_company = True
         return bool(self.running)
 
-    def run(self, running: Running, limits: Limits, stop: Stop) -> Finish:
-        """Either `stop` or an interruption ends the command. After `stop`, no one wants its result."""
+    def run(self, running: Running, limits: Limits, stop: Stop, *, is_guest: bool) -> Finish:
+        """Either `stop` or an interruption ends the command. After `stop`, no one wants its result.
+
+        A guest among another rollout's processes, like a tool that only reads, leaves their network and caps alone.
+        """
         call, sandbox, config = running.call, running.sandbox, self.mount.settled.config
         action = call.action
+        is_visit = running.found_processes and (is_guest or call.invocation.mutates is False)
         secrets = {name.encode(): value for name, value in call.secrets.items()}
         command = Command(
             call.invocation.argv,
@@ -100,16 +117,12 @@ class Container:
             posixpath.join(config.cwd, action.cwd) if action.cwd else config.cwd,
             action.user or config.user,
             call.invocation.stdin,
-            action.network,
+            None if is_visit and not action.network else action.network,
             action.merge_stderr,
             limits,
+            keep_caps=is_visit,
         )
-        before = self.mount.written_bytes() if action.limits.written_bytes else 0
-
-        def written() -> int:
-            return self.mount.written_bytes() - before
-
-        on_output = self._heeding(running.transcript.write)
+        on_output, written = self._heeding(running.transcript.write), self.mount.written_bytes
         finish = sandbox.run(command, on_output, written, (stop, running.interruption))
         stop.check()
         # The sandbox polls this limit, so a quick step can pass it unseen.
@@ -132,21 +145,21 @@ class Container:
         self, batch: Batch, window: tuple[int, int] | None, keeps_private: bool, *, is_quiet: bool
     ) -> Snapshot:
         """The files at one moment. `is_quiet` promises that no process is there."""
-        return self.mount.snapshot(batch, window, quiet=is_quiet, keeps_private=keeps_private)
+        with self._sandbox.frozen() if self._sandbox and not is_quiet else nullcontext():
+            return self.mount.snapshot(
+                batch, window, quiet=is_quiet, frozen=True, keeps_private=keeps_private
+            )
 
-    def settle(self, own: State, state: State, private: PrivateFiles, *, is_live: bool) -> bool:
-        """The last snapshot, `own`, is stored as `state`. Says whether the mount now equals that."""
+    def settle(self, state: State, private: PrivateFiles, *, is_live: bool) -> bool:
+        """The last snapshot is stored as `state`. Says whether the mount now equals that."""
         self.private, self.is_live = private, is_live
         if not is_live:
             self.secrets = {}
-        if state.id != own.id:
-            return False
-        self.mount.settle(state)
-        return True
+        return self.mount.settle(state)
 
-    def forget_fault(self) -> None:
-        """A step was dropped, and what went wrong under it is not the next step's."""
-        self.mount.settle(self.mount.settled)
+    def end_processes(self) -> None:
+        if self._sandbox:
+            self._sandbox.end_processes()
 
     def close_sandbox(self) -> None:
         """Ends its processes. The next command gets a new one."""

@@ -43,7 +43,7 @@ class Containers:
         with ExitStack() as stale:
             if container:
                 stale.callback(container.close)
-                if not container.fault and container.private == rollout.private and container.move(head):
+                if container.move(head, rollout.private):
                     stale.pop_all()
                 else:
                     container = None
@@ -113,7 +113,7 @@ class Containers:
         """The space that the writes of all kept mounts take, beside their copies in the store."""
         with self._lock:
             containers = [*self._in_use.values(), *(container for container, _ in self._idle.values())]
-        return sum(container.mount.written_bytes() for container in containers)
+        return sum(container.mount.kept_bytes for container in containers)
 
     def close_idle(self, bytes_wanted: int | None = None) -> int:
         """Close the longest idle until that much is freed, or all of them. Gives the bytes that will be freed."""
@@ -123,7 +123,7 @@ class Containers:
                 break
             with self._lock:
                 container = self._pop_idle(next(iter(self._idle), None))
-            freed += container.mount.written_bytes() if container else 0
+            freed += container.mount.kept_bytes if container else 0
             _close([container])
         return freed
 

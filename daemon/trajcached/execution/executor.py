@@ -60,9 +60,10 @@ class Executor:
                 was_live = container.is_live
                 # The step was judged before it waited for its turn.
                 miss = LIVE if was_live else PRIVATE if rollout.has_private else miss
-                running, start = container.begin(call, transcript), Start.now()
+                start = Start.now()
+                running = container.begin(call, transcript)
         try:
-            finish = container.run(running, limits, stop)
+            finish = container.run(running, limits, stop, is_guest=not rollout.keeps_processes)
         except BaseException:
             with rollout.lock, self._using(rollout):
                 container.running.remove(running)
@@ -75,7 +76,7 @@ class Executor:
                 miss = miss if miss is LIVE and not container.running else OVERLAP
                 has_processes = bool(container.running) or container.has_processes()
             if has_processes and not rollout.keeps_processes:
-                container.close_sandbox()
+                container.end_processes()
                 has_processes = False
             work = Ran(call, miss, finish, fingerprint, transcript, duration_ns)
             outcome = self._land(
@@ -144,7 +145,7 @@ class Executor:
             try:
                 if container := self._containers.busy(rollout.key):
                     had_processes = bool(container.fault) or container.has_processes()
-                    container.close_sandbox()
+                    container.end_processes()
                     self._save(rollout, _LEFT_BEHIND, has_processes=False)
             except (TrajCacheError, OSError) as error:
                 if not lost:
@@ -208,11 +209,12 @@ class Executor:
             return replace(taken, state=replace(taken.state, config=config)) if config else taken
 
         outcome, snapshot, state = self._recorder.record(rollout, take_snapshot, setting, work)
-        is_exact = rollout.keeps_container and container.settle(
-            snapshot.state, state, snapshot.private, is_live=is_live
-        )
+        is_exact = rollout.keeps_container and container.settle(state, snapshot.private, is_live=is_live)
         if not (is_exact or is_live):
             self._containers.close(rollout.key)
+        elif not (is_live or rollout.keeps_entropy_writes):
+            # Each step of a recipe starts in a new sandbox, as each of a Dockerfile does.
+            container.close_sandbox()
         return outcome
 
     @contextmanager
@@ -226,7 +228,7 @@ class Executor:
             if not container.is_busy:
                 self._containers.close(key)
             elif not container.running:
-                container.forget_fault()
+                container.mount.forget_fault()
             raise
         if key in self._containers:
             self._containers.put_back(key)
