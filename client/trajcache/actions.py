@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from trajcache.hashing import Domain
 
-Reuse = Literal["confirmed", "first", "never"]
+Reuse = Literal["safe", "confirmed", "first", "never"]
 
 EXEC_TOOL = "exec"
 _ACTION = Domain("action")

@@ -54,6 +54,12 @@ class Same(_Record, frozen=True):
         return tuple((name, name) for name in _names(self.same))
 
 
+class VolatilePath(_Record, frozen=True):
+    """A glob for caches whose files may differ between two runs that agree. A relative one matches in any folder."""
+
+    path: Annotated[str, Meta(pattern="[^/*]")]
+
+
 class Tool(_Record, frozen=True):
     """How a tool runs and what it promises. In `run`, `env` and `stdin`, "{name}" is an argument's value."""
 
@@ -67,8 +73,8 @@ class Tool(_Record, frozen=True):
     deterministic: bool | None = None
     commutes_with: str | list[str] | dict[str, bool | Different | None] | None = None
     inverse_of: str | list[str] | dict[str, bool | Same | None] | None = None
-    reuse: Literal["confirmed", "first", "never"] | None = None
-    volatile: list[str] = []
+    reuse: Literal["safe", "confirmed", "first", "never"] | None = None
+    volatile: list[str | VolatilePath] = []
 
     @property
     def parameters(self) -> dict[str, Parameter]:

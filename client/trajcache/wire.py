@@ -14,6 +14,7 @@ PIECE_BYTES = 1 << 20
 
 REUSE: dict[Reuse | None, "pb.Reuse.ValueType"] = {
     None: pb.REUSE_UNSPECIFIED,
+    "safe": pb.REUSE_SAFE,
     "confirmed": pb.REUSE_CONFIRMED,
     "first": pb.REUSE_FIRST,
     "never": pb.REUSE_NEVER,

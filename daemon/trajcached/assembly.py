@@ -20,6 +20,7 @@ from trajcached.base.waiting import Admission, FairLimiter, in_thread
 from trajcached.cache.calls import Calls
 from trajcached.cache.database import Database
 from trajcached.cache.remote import Remote
+from trajcached.cache.tool_file import ToolFile
 from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine, StepHit
 from trajcached.execution.executor import Executor
@@ -134,7 +135,9 @@ def assemble(
         user_mounts=user_mounts,
     )
     budget, monitor = Budget(holdings, reserve, limiter, admission), Monitor(holdings, limiter, Meter())
+    tool_file = ToolFile(config.annotations, db.quarantine)
     tasks: list[Task] = [
+        tool_file.watch,
         partial(auditor.run, step_hits),
         partial(auditor.run, recipe_hits),
         partial(_keep_tidy, db, rollouts),
@@ -156,6 +159,7 @@ def assemble(
         admission=admission,
         fingerprints=fingerprints,
         calls=calls,
+        tool_file=tool_file,
         engine=engine,
         targets=targets,
         lookups=Lookups(db, targets, engine, rollouts, remote),

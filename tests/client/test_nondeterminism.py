@@ -2,6 +2,7 @@
 
 import cProfile
 import pstats
+from math import inf
 from random import Random
 
 import pytest
@@ -48,7 +49,6 @@ time make
 bash -lc 'date'
 sh -c "sh -c 'date'"
 eval "date"
-echo date | sh
 2>/dev/null date
 head -c 8 /dev/urandom
 od -N4 </dev/random
@@ -99,9 +99,6 @@ uv run --with numpy python -c 'import time; print(time.time())'
 conda run -n base date
 flock lock date
 bash -Eec date
-echo date > f; sh f
-echo 'ls; date +%F' | tee f; . ./f
-printf '#!/bin/sh\ndate\n' >f; chmod +x f; ./f
 python3 -c 'import random as r; print(r.randint(0, 1))'
 python3 -c 'import torch; print(torch.rand(1) > .5)'
 python3 -c 'import time; print(time.strftime("%A, %B"))'
@@ -113,8 +110,6 @@ php -r 'echo date("H");'
     "echo $((1 << ${n}))\ndate",
     "bash -euo pipefail <<EOF\ndate\nEOF",
     "bash -c 'cd src && python3 -' <<EOF\nimport time; time.time()\nEOF",
-    "cat >/tmp/f.py <<'EOF'\nimport random\nprint(random.random() < .9)\nEOF\ncd /tmp && python3 f.py",
-    "cat <<'EOF' >f\n#!/usr/bin/env python3\nimport time; time.time()\nEOF\n./f",
     "ls\ndate",
     "ls \\\n && date",
     "cat >f <<EOF\n$(date)\nEOF",
@@ -181,6 +176,20 @@ def test_mere_mentions(command):
     assert (invocation.deterministic, invocation.why_not_deterministic) == (None, "")
 
 
+@pytest.mark.parametrize(
+    ("command", "sleeps", "timer_seconds"),
+    [
+        ("make; sudo sleep 1", True, inf),
+        ("timeout -k 1 2m make | tail; /bin/timeout --signal KILL 90 make", False, 90),
+        ("bash -c 'timeout $T make'", False, 0),
+        ("grep timeout 5 sleep", False, inf),
+    ],
+)
+def test_sleeps_and_timers(command, sleeps, timer_seconds):
+    signs = SHIPPED.resolve(call("sh", command=command)).signs
+    assert (signs.sleeps, signs.timer_seconds) == (sleeps, timer_seconds)
+
+
 def test_argv_is_not_read_as_shell():
     def why(*argv, stdin=b""):
         return SHIPPED.resolve(Action(argv=argv, stdin=stdin)).why_not_deterministic
@@ -208,7 +217,8 @@ def test_nested_here_documents_are_not_read_over_and_over(monkeypatch):
     for level in range(8):
         command = f"sh <<E{level}\n$({command}\n)\nE{level}"
     monkeypatch.setattr(
-        "trajcache.tools.nondeterminism.Script", lambda text, depth: read.append(text) or Script(text, depth)
+        "trajcache.tools.nondeterminism.read_script",
+        lambda text, depth: read.append(text) or Script(text, depth),
     )
     assert SHIPPED.resolve(call("sh", command=command)).deterministic is None
     assert len(read) == 9

@@ -168,7 +168,7 @@ def test_bad_calls(action, message):
     [
         ({"mutate": False}, "'mutate': unknown; did you mean 'mutates'?"),
         ({"mutates": "no"}, "'mutates': expected boolean, got string"),
-        ({"reuse": "always"}, "'reuse': 'always' is not one of confirmed, first, never"),
+        ({"reuse": "always"}, "'reuse': 'always' is not one of safe, confirmed, first, never"),
         ({"run": "ls -l"}, "'run': expected array, got string"),
         ({"run": ["ls", "{path}"]}, "'run[1]': 'path' is not in args"),
         ({"run": ["sh", "-c", "cat {p}"], "args": {"p": "path"}}, "'run[2]': an argument is never pasted"),
@@ -253,7 +253,7 @@ def test_distrust_removes_claims_but_not_warnings():
 
 
 def test_volatile_patterns_mask_only_what_they_match():
-    mask = Toolbox.load(EXAMPLE_TOOLS).resolve(call("run_tests")).mask
+    mask = Toolbox.load(EXAMPLE_TOOLS).resolve(call("run_tests")).volatile.mask
     assert mask(b"\xff Ran 3 tests in 0.01s\nOK\n") == mask(b"\xff Ran 3 tests in 12.5s\nOK\n")
     assert mask(b"Ran 3 tests in 0.01s\nOK\n") != mask(b"Ran 2 tests in 0.01s\nOK\n")
 

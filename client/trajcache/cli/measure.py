@@ -188,4 +188,4 @@ def _advice(densities: list[Density], replays: list[Replay], reuse: Reuse | None
         if unlike := replay.exit_codes_unlike_recorded:
             yield f"{unlike:,} steps exited otherwise than recorded; check the state and --cwd"
     if reuse is None and any(replay.hits < replay.prefix_hits for replay in replays):
-        yield "by default a step is reused after two runs agree; --reuse first trusts one, as exact-prefix does"
+        yield "by default only plain commands are reused; --reuse first trusts any run, as exact-prefix does"

@@ -5,7 +5,7 @@ from trajcache.v1 import trajcache_pb2 as pb
 
 MOST_BRANCHES = 65_536
 MOST_LABEL_BYTES = 400
-POLICIES = ("confirmed", "first", "never")
+POLICIES = ("safe", "confirmed", "first", "never")
 
 
 def reuse_number(reuse: str | None) -> "pb.Reuse.ValueType":

@@ -103,5 +103,5 @@ class Replayer:
 
 def _outcome(result: Result, invocation: Invocation) -> bytes:
     return _OUTCOME.of(
-        str(result.content), result.exit_code, *map(invocation.mask, (result.stdout, result.stderr))
+        str(result.content), result.exit_code, *map(invocation.volatile.mask, (result.stdout, result.stderr))
     )

@@ -1,16 +1,18 @@
-"""Spotting commands that evidently read the clock or draw random numbers.
+"""Spotting commands that evidently read the clock, draw random numbers, sleep or set a timer.
 
-Each function answers with the reason, or with "" when nothing is evident. That is no promise of determinism:
-what is missed here is left to the comparison of two executions.
+Finding nothing is no promise of determinism: what is missed here is left to the comparison of two executions.
 """
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
+from math import inf
 from posixpath import basename
 
-from trajcache.tools.shell_words import MOST_NESTING, Command, Script, TooDeep
+from msgspec import Struct
+
+from trajcache.tools.shell_words import MOST_NESTING, Command, TooDeep, read_script
 
 _CLOCK = "reads the clock"
 _RANDOM = "draws random numbers"
@@ -67,6 +69,8 @@ _WRAPPERS = {
 }
 _WITH_AN_OPERAND = frozenset({"flock", "chroot", "gosu", "function"})
 _KNOWN = frozenset({*_PROGRAMS, *_OPTIONS, *_SHELLS})
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)([smhd]?)")
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _NOT_THE_PROGRAM = re.compile(r"(?s)\w+\+?=.*|[\d.]+[smhd]?|run")
 
 
@@ -107,37 +111,63 @@ _SEEDED = re.compile(r"\b(?:seed|manual_seed|Random|default_rng|RandomState)\( *
 # Most commands hold none of these words, and are answered without being parsed.
 _TELLING = frozenset(
     word.encode()
-    for name in (*_PROGRAMS, *_VARIABLES, *_OPTIONS, *_LANGUAGES, "random", "urandom", "loadavg", "stat")
+    for name in (*_PROGRAMS, *_VARIABLES, *_OPTIONS, *_LANGUAGES, *_FILES, "sleep", "timeout")
     for word in re.findall("[A-Za-z]+", name)[-1:]
 )
 _LETTERS_ONLY = bytes(byte if bytes([byte]).isalpha() else 32 for byte in range(256))
 _MOST_REMEMBERED_BYTES = 4096
 _MOST_INPUT_BYTES = 128 << 10
-_Seen = set[tuple[str, ...]]
 
 
-def chance_in_script(script: bytes, stdin: bytes = b"") -> str:
-    return chance_in_argv((b"sh", b"-c", script), stdin)
+class Signs(Struct):
+    """What can be read off a command. `unrepeatable` says how it reads the clock or draws random numbers.
+
+    `timer_seconds` is the shortest time that it gives to `timeout`.
+    """
+
+    unrepeatable: str = ""
+    sleeps: bool = False
+    timer_seconds: float = inf
 
 
-def chance_in_argv(argv: Sequence[bytes], stdin: bytes = b"") -> str:
+NO_SIGNS = Signs()
+
+
+class _Scan(Struct):
+    """`seen` holds the texts that have been read."""
+
+    signs: Signs
+    seen: set[tuple[str, ...]] = set()
+
+
+def signs_in_script(script: bytes, stdin: bytes = b"") -> Signs:
+    return signs_in_argv((b"sh", b"-c", script), stdin)
+
+
+def signs_in_argv(argv: Sequence[bytes], stdin: bytes = b"") -> Signs:
     text = b" ".join(argv)
     if not stdin and _TELLING.isdisjoint(text.replace(b"\\n", b" ").translate(_LETTERS_ONLY).split()):
-        return ""
-    scan = _scan if len(text) + len(stdin) > _MOST_REMEMBERED_BYTES else _remembered_scan
-    return scan(tuple(argv), stdin[:_MOST_INPUT_BYTES])
+        return NO_SIGNS
+    find = _signs if len(text) + len(stdin) > _MOST_REMEMBERED_BYTES else _remembered_signs
+    return find(tuple(argv), stdin[:_MOST_INPUT_BYTES])
 
 
-def _scan(argv: tuple[bytes, ...], stdin: bytes) -> str:
+def _signs(argv: tuple[bytes, ...], stdin: bytes) -> Signs:
     # Latin-1 maps every byte to a character, and only ASCII matters here.
-    command = Command([word.decode("latin-1") for word in argv], fed=[stdin.decode("latin-1")])
+    command, signs = (
+        Command([word.decode("latin-1") for word in argv], fed=[stdin.decode("latin-1")]),
+        Signs(),
+    )
     try:
-        return _in_command(command, 0, set(), {})
+        signs.unrepeatable = _in_command(command, [], 0, _Scan(signs))
     except TooDeep:
-        return f"the command nests more than {MOST_NESTING} deep, too deep to check for clock readers"
+        signs.unrepeatable = (
+            f"the command nests more than {MOST_NESTING} deep, too deep to check for clock readers"
+        )
+    return signs
 
 
-_remembered_scan = lru_cache(maxsize=4096)(_scan)
+_remembered_signs = lru_cache(maxsize=4096)(_signs)
 
 
 def _first(reasons: Iterable[str]) -> str:
@@ -145,7 +175,7 @@ def _first(reasons: Iterable[str]) -> str:
 
 
 def _joined(texts: list[str]) -> list[str]:
-    """At most one text, for what many commands or files may share."""
+    """At most one text, for what many commands may share."""
     return ["\n".join(dict.fromkeys(texts))] if texts else []
 
 
@@ -153,44 +183,34 @@ def _in_variables(names: Iterable[str]) -> str:
     return _first(f"`${name}` {_VARIABLES[name]}" for name in sorted(_VARIABLES.keys() & names))
 
 
-def _in_script(text: str, fed: list[str], depth: int, seen: _Seen) -> str:
+def _in_script(text: str, fed: list[str], depth: int, scan: _Scan) -> str:
     fed = _joined(fed)
     # A here-document is met twice, expanded and then run, so nested ones would double the work at each level.
-    if (text, *fed) in seen:
+    if (text, *fed) in scan.seen:
         return ""
-    seen.add((text, *fed))
-    script = Script(text, depth)
-    written: dict[str, list[str]] = {}
-    for command in script.commands:
-        # Any command that has no input of its own may be the one to read the script's.
-        if not command.fed and not command.upstream:
-            command.fed = fed
-        printed = _joined(_printed(command))
-        for path in command.words[1:] if command.words[:1] == ["tee"] else command.files:
-            written.setdefault(basename(path), []).extend(printed)
-    commands = (_in_command(command, depth + 1, seen, written) for command in script.commands)
+    scan.seen.add((text, *fed))
+    script = read_script(text, depth)
+    commands = (_in_command(command, fed, depth + 1, scan) for command in script.commands)
     return _in_variables(script.variables) or _first(commands)
 
 
-def _printed(command: Command | None) -> list[str]:
-    """What a command prints, where that can be read off it."""
-    if command is None or not command.words:
-        return []
-    if command.words[0] in ("echo", "printf"):
-        words = [word.replace("\\n", "\n") for word in command.words[1:] if word != "-e"]
-        return [("\n" if command.words[0] == "printf" else " ").join(words)]
-    if command.words[0] == "tee" and (source := command.upstream) and source.words[:1] != ["tee"]:
-        return _printed(source)
-    return command.fed if command.words[0] in ("cat", "tee") else []
+def _input(command: Command, inherited: list[str]) -> list[str]:
+    """The texts that a command may read. Any that has no input of its own may be the one to read its script's."""
+    if command.fed or not command.upstream:
+        return command.fed or inherited
+    return command.upstream.fed or inherited if command.upstream.words[:1] == ["cat"] else []
 
 
-def _in_command(command: Command, depth: int, seen: _Seen, written: dict[str, list[str]]) -> str:
-    """`written` is the text of the files that the same script writes, by their last names."""
+def _in_command(command: Command, inherited: list[str], depth: int, scan: _Scan) -> str:
+    """How the command reads the clock or draws random numbers, or the empty string."""
     if depth > MOST_NESTING:
         raise TooDeep
     program, arguments = _unwrapped(command.words)
-    opened = command.files if program in ("echo", "printf") else command.files + arguments
-    for word in opened:
+    scan.signs.sleeps |= program == "sleep"
+    wrappers = command.words[: len(command.words) - len(arguments)]
+    scan.signs.timer_seconds = min(scan.signs.timer_seconds, _timer_seconds(wrappers))
+    files, fed = [word for _, word in command.redirections], _input(command, inherited)
+    for word in files if program in ("echo", "printf") else files + arguments:
         if (path := word.rpartition("=")[2]) in _FILES:
             return f"`{path}` {_FILES[path]}"
     if program in _PROGRAMS:
@@ -198,24 +218,26 @@ def _in_command(command: Command, depth: int, seen: _Seen, written: dict[str, li
     if program in _CALCULATORS:
         return _in_variables(re.findall(r"\w+", " ".join(arguments)))
     if program in ("eval", "trap"):
-        return _in_script(" ".join(arguments), command.fed, depth + 1, seen)
+        return _in_script(" ".join(arguments), fed, depth + 1, scan)
     if program in _OPTIONS:
         option, why = _OPTIONS[program]
         found = _first(f"`{program} {word[:40]}` {why}" for word in arguments if option.fullmatch(word))
         executed = _executed_by_find(arguments) if program == "find" else ()
-        return found or _first(_in_command(each, depth + 1, seen, written) for each in executed)
-    language = _language(program)
-    if not language and program not in _SHELLS:
-        if not (texts := written.pop(program, None)):
-            return ""
-        shebang = re.match(r"#! ?(?:\S*/env +)?(\S+)", texts[0])
-        return _in_command(Command([shebang[1] if shebang else "sh"], fed=texts), depth + 1, seen, written)
-    fed = command.fed + _printed(command.upstream)
-    for word in opened:
-        fed += written.pop(basename(word), ())
-    return (
-        _in_code(language, arguments, fed, seen) if language else _in_shell(arguments, fed, depth + 1, seen)
-    )
+        return found or _first(_in_command(each, [], depth + 1, scan) for each in executed)
+    if language := _language(program):
+        return _in_code(language, arguments, fed, scan.seen)
+    return _in_shell(arguments, fed, depth + 1, scan) if program in _SHELLS else ""
+
+
+def _timer_seconds(wrappers: list[str]) -> float:
+    """The time that `timeout` is given among these words. One that cannot be read counts as none at all."""
+    names = [basename(word) for word in wrappers]
+    if "timeout" not in names:
+        return inf
+    for before, word in pairwise(wrappers[names.index("timeout") :]):
+        if before not in ("-k", "-s", "--kill-after", "--signal") and (match := _DURATION.fullmatch(word)):
+            return float(match[1]) * _UNIT_SECONDS[match[2]] or inf
+    return 0
 
 
 def _language(program: str) -> _Language | None:
@@ -254,15 +276,15 @@ def _formats_a_given_time(program: str, arguments: list[str]) -> bool:
     return program == "date" and any(re.fullmatch(r"(-d|--date=)?@[\d.]+|-r", word) for word in arguments)
 
 
-def _in_shell(arguments: list[str], fed: list[str], depth: int, seen: _Seen) -> str:
+def _in_shell(arguments: list[str], fed: list[str], depth: int, scan: _Scan) -> str:
     for at, word in enumerate(arguments):
         if re.fullmatch("-[a-zA-Z]{0,9}c[a-zA-Z]*|--command", word):
             script = next((each for each in arguments[at + 1 :] if not each.startswith("-")), "")
-            return _in_script(script, fed, depth, seen)
-    return _first(_in_script(text, [], depth, seen) for text in fed)
+            return _in_script(script, fed, depth, scan)
+    return _first(_in_script(text, [], depth, scan) for text in fed)
 
 
-def _in_code(language: _Language, arguments: list[str], fed: list[str], seen: _Seen) -> str:
+def _in_code(language: _Language, arguments: list[str], fed: list[str], seen: set[tuple[str, ...]]) -> str:
     if language is _PYTHON and "-m" in arguments[:2]:
         module = "".join(arguments[arguments.index("-m") + 1 :][:1])
         why = _table(clock="timeit", random="uuid random").get(module)

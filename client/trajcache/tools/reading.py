@@ -41,7 +41,8 @@ def read_tools(data: bytes, source: str) -> dict[str, Tool]:
         _check_templates(tool, where)
         _check_relations(tool, tools, where)
         for index, pattern in enumerate(tool.volatile):
-            _check_pattern(pattern.encode(), where, f"volatile[{index}]")
+            if isinstance(pattern, str):
+                _check_pattern(pattern.encode(), where, f"volatile[{index}]")
     return tools
 
 
@@ -53,7 +54,10 @@ def _tool(name: str, entry: Any, where: str) -> Tool:
     check_values(entry, where)
     tool = convert(entry, Tool, where)
     if name in SHIPPED_TOOLS and tool.run is None and tool.args is None:
-        return replace(SHIPPED_TOOLS[name], **{field: getattr(tool, field) for field in entry})
+        shipped = SHIPPED_TOOLS[name]
+        if tool.volatile:
+            tool = replace(tool, volatile=list(dict.fromkeys([*shipped.volatile, *tool.volatile])))
+        return replace(shipped, **{field: getattr(tool, field) for field in entry})
     return tool
 
 

@@ -6,6 +6,7 @@ leave their files' times in the order of writing, which `make` reads.
 
 from trajcache.actions import EXEC_TOOL
 from trajcache.annotations import Tool
+from trajcache.tools.volatile import TEST_RUNNERS
 
 SHELL_TOOL = "sh"
 
@@ -28,11 +29,12 @@ _WRITE = (
 )
 
 SHIPPED_TOOLS = {
-    EXEC_TOOL: Tool(description="Run argv, with no shell."),
+    EXEC_TOOL: Tool(description="Run argv, with no shell.", volatile=TEST_RUNNERS),
     SHELL_TOOL: Tool(
         description="Run a command line in bash, or in /bin/sh where the state has no bash.",
         run=["/bin/sh", "-c", _SHELL, SHELL_TOOL, "{command}"],
         args={"command": "string"},
+        volatile=TEST_RUNNERS,
     ),
     "read_file": Tool(
         description="Print a regular file.",

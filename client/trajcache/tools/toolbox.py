@@ -1,6 +1,5 @@
 """The toolbox: from an action to the program that runs it, and to what may be assumed about that run."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -15,18 +14,21 @@ from trajcache.errors import InvalidInput
 from trajcache.hashing import Domain
 from trajcache.text.documents import read_bytes, refuse, suggestion
 from trajcache.tools.arguments import argument_problem, as_bytes, placeholder
-from trajcache.tools.nondeterminism import chance_in_argv, chance_in_script
+from trajcache.tools.nondeterminism import NO_SIGNS, Signs, signs_in_argv, signs_in_script
 from trajcache.tools.reading import read_tools
 from trajcache.tools.shipped import SHELL_TOOL, SHIPPED_TOOLS
+from trajcache.tools.volatile import Volatile
 
 # Linux's MAX_ARG_STRLEN, less the final NUL.
 MOST_WORD_BYTES = 128 * 1024 - 1
 _DEFINITION = Domain("tool definition")
-_MASK = b"\0volatile\0"
 
 
 class Invocation(Struct, frozen=True):
-    """One call, ready to run. `env` is what the tool adds to the action's own; `stdin` is the whole input."""
+    """One call, ready to run. `env` is what the tool adds to the action's own; `stdin` is the whole input.
+
+    `script` is the command line of the `sh` tool.
+    """
 
     argv: tuple[bytes, ...]
     env: dict[bytes, bytes]
@@ -36,13 +38,9 @@ class Invocation(Struct, frozen=True):
     why_not_deterministic: str
     mutates: bool | None
     reuse: Reuse | None
-    volatile: tuple[re.Pattern[bytes], ...] = ()
-
-    def mask(self, output: bytes) -> bytes:
-        """The output as two executions compare it."""
-        for pattern in self.volatile:
-            output = pattern.sub(_MASK, output)
-        return output
+    volatile: Volatile
+    signs: Signs
+    script: bytes | None
 
 
 def _template(text: str) -> bytes | str:
@@ -63,7 +61,7 @@ class _Prepared:
         self.run = [_template(word) for word in tool.run or ()]
         self.env = {variable.encode(): _template(value) for variable, value in tool.env.items()}
         self.stdin = None if tool.stdin is None else _template(tool.stdin)
-        self.volatile = tuple(re.compile(pattern.encode(), re.MULTILINE) for pattern in tool.volatile)
+        self.volatile = Volatile.of(tool.volatile)
         self.mutates = tool.mutates if trusted else None
         self.deterministic = tool.deterministic if trusted or tool.deterministic is False else None
         self.is_shell = name == SHELL_TOOL and tool.run == SHIPPED_TOOLS[name].run
@@ -123,11 +121,12 @@ class _Prepared:
             if stdin:
                 self.refuse("stdin", "the tool makes its own standard input")
             stdin = self.stdin if isinstance(self.stdin, bytes) else as_bytes(values.get(self.stdin, ""))
-        why = ""
+        script, signs = argv[-1] if self.is_shell else None, NO_SIGNS
+        if self.scanned:
+            signs = signs_in_argv(argv, stdin) if script is None else signs_in_script(script, stdin)
+        why = signs.unrepeatable
         if self.deterministic is False:
             why = f"the tool `{self.name}` is declared not deterministic"
-        elif self.scanned:
-            why = chance_in_script(argv[-1], stdin) if self.is_shell else chance_in_argv(argv, stdin)
         deterministic = False if why else self.deterministic
         return Invocation(
             tuple(argv),
@@ -139,16 +138,19 @@ class _Prepared:
             self.mutates,
             self.tool.reuse,
             self.volatile,
+            signs,
+            script,
         )
 
 
 def _meaning(tool: Tool) -> Tool:
-    """The tool without what can be reworded freely: descriptions, shorthand and the reuse policy."""
+    """The tool without what changes no run: descriptions, shorthand, the reuse policy and volatile patterns."""
     parameters = {name: replace(parameter, description="") for name, parameter in tool.parameters.items()}
     return replace(
         tool,
         description="",
         reuse=None,
+        volatile=[],
         args=parameters,
         commutes_with=tool.commutations,
         inverse_of=tool.inverses,
@@ -164,6 +166,7 @@ class Toolbox:
         self.claims = Claims(tools, distrusted)
         self._prepared = {name: _Prepared(name, tool, name not in distrusted) for name, tool in tools.items()}
         self.definitions = {name: prepared.definition for name, prepared in self._prepared.items()}
+        self.volatile_digests = {name: prepared.volatile.digest for name, prepared in self._prepared.items()}
 
     @classmethod
     def load(cls, path: Path | None) -> Self:

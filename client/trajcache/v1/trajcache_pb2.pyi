@@ -51,20 +51,24 @@ class _ReuseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reuse.ValueType
     DESCRIPTOR: _descriptor.EnumDescriptor
     REUSE_UNSPECIFIED: _Reuse.ValueType  # 0
     REUSE_CONFIRMED: _Reuse.ValueType  # 1
-    """After two executions agree, or one if the tool is declared deterministic."""
+    """What REUSE_SAFE reuses, and any other step after two executions agree. The default for recipes."""
     REUSE_FIRST: _Reuse.ValueType  # 2
     """After one execution: any real outcome will do."""
     REUSE_NEVER: _Reuse.ValueType  # 3
+    REUSE_SAFE: _Reuse.ValueType  # 4
+    """After one execution, only a plain command or a tool that is declared deterministic. The default for steps."""
 
 class Reuse(_Reuse, metaclass=_ReuseEnumTypeWrapper):
     """When a recorded result may stand in for a run. The nearest setting wins: step, recipe or branch, tool, daemon."""
 
 REUSE_UNSPECIFIED: Reuse.ValueType  # 0
 REUSE_CONFIRMED: Reuse.ValueType  # 1
-"""After two executions agree, or one if the tool is declared deterministic."""
+"""What REUSE_SAFE reuses, and any other step after two executions agree. The default for recipes."""
 REUSE_FIRST: Reuse.ValueType  # 2
 """After one execution: any real outcome will do."""
 REUSE_NEVER: Reuse.ValueType  # 3
+REUSE_SAFE: Reuse.ValueType  # 4
+"""After one execution, only a plain command or a tool that is declared deterministic. The default for steps."""
 Global___Reuse: _TypeAlias = Reuse  # noqa: Y015
 
 class _Owner:

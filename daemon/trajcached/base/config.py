@@ -67,7 +67,7 @@ class Config(Struct, frozen=True):
     annotations: Path | None = None
     label: str = ""
     hidden_folders: tuple[Annotated[str, Meta(pattern="^/[^\0]*$")], ...] = ()
-    reuse: Reuse = "confirmed"
+    reuse: Reuse = "safe"
     shadow_rate: Annotated[float, Meta(ge=0, le=1)] = 0.02
     # A bare 50 that was meant as gigabytes would evict everything.
     disk_budget_bytes: Annotated[int, Meta(ge=10**6, le=2**62)] | None = None

@@ -23,8 +23,9 @@ class Sample(Generic[T]):
     def __aiter__(self) -> AsyncIterator[T]:
         return self._receive
 
-    def offer(self, hit: T) -> None:
-        if random.random() < self._rate:
+    def offer(self, hit: T, weight: float = 1) -> None:
+        """`weight` multiplies the chance that this hit is taken."""
+        if random.random() < self._rate * weight:
             with suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(self._keep, hit)
 

@@ -1,6 +1,7 @@
 """A call: an action that has been checked against the tools, with the policy that applies to it."""
 
 import os
+import posixpath
 import re
 from collections.abc import Mapping
 
@@ -17,15 +18,20 @@ from trajcached.base.config import Config
 from trajcached.cache import reuse
 from trajcached.cache.quarantine import Quarantine
 from trajcached.tables.ledger import Ledger
+from trajfs.state import RunConfig
 
 _STEP_KEY = Domain("step key")
 _VARIABLE = re.compile("[A-Za-z_][A-Za-z0-9_]*")
 _NO_LIMITS = Limits()
 _MOST_LABEL_CHARACTERS = 200
+_FOREIGN = reuse.Plainness(why_not="it is run by another runtime, whose surroundings are unknown")
 
 
 class Call(Struct, frozen=True):
-    """`secrets` holds values, so a call is never stored. `runtime` labels someone else's sandbox."""
+    """`secrets` holds values, so a call is never stored. `runtime` labels someone else's sandbox.
+
+    `plain` is filled in for one state, once the call has missed there.
+    """
 
     action: Action
     digest: bytes
@@ -34,6 +40,19 @@ class Call(Struct, frozen=True):
     secrets: Mapping[str, bytes]
     runtime: str = ""
     owner: Owner = "agent"
+    plain: reuse.Plainness = reuse.UNJUDGED
+
+    @property
+    def awaits_plainness(self) -> bool:
+        return self.plain is reuse.UNJUDGED and self.policy not in ("never", "deterministic")
+
+    def variables(self, config: RunConfig) -> dict[bytes, bytes]:
+        """Those that the command gets beside the sandbox's own."""
+        secrets = {name.encode(): value for name, value in self.secrets.items()}
+        return {**dict(config.env), **self.action.env, **secrets, **self.invocation.env}
+
+    def cwd(self, config: RunConfig) -> bytes:
+        return posixpath.join(config.cwd, self.action.cwd) if self.action.cwd else config.cwd
 
     def key(self, parent: StateId, fingerprint: bytes) -> bytes:
         return step_key(parent, self.digest, self.invocation.definition, fingerprint, self.runtime)
@@ -68,6 +87,8 @@ class Calls:
         asked: Reuse | None,
         secrets: Mapping[str, bytes] | None = None,
         runtime: str = "",
+        *,
+        in_recipe: bool = False,
     ) -> Call:
         """`asked` is the nearest of the step's, recipe's and branch's settings."""
         try:
@@ -80,8 +101,9 @@ class Calls:
             raise LimitExceeded(f"a runtime's label has at most {_MOST_LABEL_CHARACTERS} characters")
         if action.limits != _NO_LIMITS and not runtime:
             self.limits(action)
-        policy = reuse.policy_for(asked, invocation, self._config.reuse)
-        return Call(action, digest, invocation, policy, secrets or {}, runtime)
+        default = "confirmed" if in_recipe and self._config.reuse == "safe" else self._config.reuse
+        policy, plain = reuse.policy_for(asked, invocation, default), _FOREIGN if runtime else reuse.UNJUDGED
+        return Call(action, digest, invocation, policy, secrets or {}, runtime, plain=plain)
 
     def limits(self, action: Action) -> Limits:
         """The action's own limits, and the daemon's where it has none."""

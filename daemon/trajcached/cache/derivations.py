@@ -14,7 +14,7 @@ from trajcached.base import clock
 from trajcached.cache import comparison, reuse
 from trajcached.cache.index import Index
 from trajcached.cache.quarantine import Quarantine
-from trajcached.cache.reuse import Policy
+from trajcached.cache.reuse import Judgement, Policy
 from trajcached.tables.events import Events
 from trajcached.tables.graph import Graph
 from trajcached.tables.ledger import Ledger, Table
@@ -72,7 +72,7 @@ def as_recorded(link: Link) -> Policy:
 
 
 def strictly(link: Link) -> Policy:
-    return "confirmed" if link.policy == "first" else link.policy
+    return "confirmed" if link.policy in ("first", "safe") else link.policy
 
 
 def _disagree(one: Derivation, other: Derivation, policy_of: Callable[[Link], Policy]) -> bool:
@@ -167,20 +167,29 @@ class Derivations:
         for rival in rivals:
             self._blame(name, rival, derivation)
 
+    def judge(self, link: Link, policy: Policy) -> Judgement:
+        """Whether the step would be reused, were its state at hand."""
+        toolbox = self._quarantine.toolbox
+        return reuse.judge(
+            self._index.known(link.key),
+            "confirmed" if policy == "deterministic" and link.tool in toolbox.distrusted else policy,
+            self._index.is_trusted,
+            clock.now_ns(),
+            volatile=toolbox.volatile_digests.get(link.tool, b""),
+            drops_entropy_writes=True,
+            must_succeed=True,
+        )
+
     def _flaw(self, derivation: Derivation, policy_of: Callable[[Link], Policy]) -> str:
-        toolbox, now = self._quarantine.toolbox, clock.now_ns()
+        toolbox = self._quarantine.toolbox
         for tool, definition in derivation.relied_on:
             if tool in toolbox.distrusted or toolbox.definitions.get(tool) != definition:
                 return f"it rests on annotations of the tool `{tool}`, which is quarantined or has changed"
         for number, link in enumerate(derivation.links, 1):
-            policy = policy_of(link)
-            if policy == "deterministic" and link.tool in toolbox.distrusted:
-                policy = "confirmed"
-            evidence = self._index.known(link.key)
-            judgement = reuse.judge(evidence, policy, self._index.is_trusted, now, drops_entropy_writes=True)
+            judgement = self.judge(link, policy_of(link))
             if judgement.variant is None:
                 return f"step {number}: {judgement.reason}"
-            if judgement.variant.state != link.state or not judgement.variant.succeeded:
+            if judgement.variant.state != link.state:
                 return f"step {number}: another run of it is the one that is reused"
         return ""
 

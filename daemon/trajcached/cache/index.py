@@ -1,24 +1,27 @@
 """The learned index of steps: receipts, and the evidence that they add up to for each step key."""
 
+from functools import partial
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from trajcache.actions import Action
 from trajcache.history import Execution, Step
+from trajcache.names import StateId
 from trajcached.base import clock
-from trajcached.cache import comparison, reuse
+from trajcached.cache import comparison, near_matches, reuse
+from trajcached.cache.assessment import Assessment, Assessor
 from trajcached.cache.calls import Call, step_key
 from trajcached.cache.pooling import pooled
 from trajcached.cache.quarantine import Quarantine
-from trajcached.cache.reuse import Evidence, Finding, Judgement, NotRecorded, Variant
+from trajcached.cache.reuse import Doubt, Evidence, Finding, Judgement, NotRecorded, Variant
 from trajcached.tables.events import Events
 from trajcached.tables.graph import Graph
 from trajcached.tables.ledger import Change, Ledger, Table
 from trajfs.state import State
 from trajfs.store import Store
 
-# By the outcome of the run that is compared with.
-Reports = dict[bytes, tuple[str, ...]]
+_MOST_NEAR_MATCHES = 8
 _DIFFERED = ("the outcome differed from that of a run which ended at the same time",)
 
 
@@ -35,10 +38,13 @@ class Index:
     def __init__(
         self, store: Store, ledger: Ledger, graph: Graph, events: Events, quarantine: Quarantine
     ) -> None:
-        self._store, self._graph, self._events, self._quarantine = store, graph, events, quarantine
+        self._graph, self._events, self._quarantine = graph, events, quarantine
         self.actions: Table[Action] = ledger.table("actions", Action)
         self.executions: Table[Execution] = ledger.table("executions", Execution, raw_names=True)
         self.evidence: Table[Evidence] = ledger.table("evidence", Evidence, raw_names=True)
+        # The digests of the latest actions that were recorded for each command, which explain near misses.
+        self.commands: Table[tuple[bytes, ...]] = ledger.table("commands", tuple[bytes, ...])
+        self._assessor = Assessor(store, graph, self.executions)
         # The keyed hash of every secret that a step was given, by which an export finds one that it left in a file.
         self.secret_hashes: Table[bool] = ledger.table("secret hashes", bool)
         # Goes up whenever something that was a hit may have stopped being one.
@@ -87,19 +93,39 @@ class Index:
     def judge(
         self,
         key: bytes,
-        policy: reuse.Policy,
+        call: Call,
         *,
         waiting_since_ns: int | None = None,
-        in_recipe: bool = False,
+        drops_entropy_writes: bool = False,
+        must_succeed: bool = False,
     ) -> Judgement:
         return reuse.judge(
             self.known(key),
-            policy,
+            call.policy,
             self.is_usable,
             clock.now_ns(),
+            volatile=call.invocation.volatile.digest,
+            plain=call.plain,
             waiting_since_ns=waiting_since_ns,
-            drops_entropy_writes=in_recipe,
+            drops_entropy_writes=drops_entropy_writes,
+            must_succeed=must_succeed,
         )
+
+    def any_run(self, key: bytes) -> Variant | None:
+        """What a recipe would be served under `first` or, if the step has only failed, a run that failed."""
+        judge = partial(reuse.judge, self.known(key), "first", self.is_usable, 0, drops_entropy_writes=True)
+        return judge(must_succeed=True).variant or judge().variant
+
+    def with_near_match(self, reason: str, call: Call, parent: StateId, fingerprint: bytes) -> str:
+        """The reason for a miss, and how a recorded step that nearly matches differs, if there is one."""
+        others = (
+            self.actions.get(digest)
+            for digest in self.commands.get(near_matches.command_digest(call.action)) or ()
+            if digest != call.digest
+            and replace(call, digest=digest).key(parent, fingerprint) in self.evidence
+        )
+        recorded = list(filter(None, others))
+        return f"{reason}; {near_matches.explanation(call.action, recorded)}" if recorded else reason
 
     def keep_receipt(self, change: Change, execution: Execution) -> None:
         change.put(self.executions, execution.id.encode(), execution)
@@ -117,13 +143,17 @@ class Index:
                 change, key, call, replace(self._blank(call, execution), unreusable=not_recorded.reason)
             )
 
-    def compare(self, key: bytes, call: Call, execution: Execution, state: State, run: Variant) -> Reports:
-        """How a run differs from each recorded one. It reads trees and output, so call it before `learn`'s change."""
-        known = self.evidence.get(key)
-        rivals = (each for each in (known.variants if known else ()) if each.outcome != run.outcome)
-        if known and known.divergence:
-            return {each.outcome: known.divergence for each in rivals}
-        return {each.outcome: self._explain(call, each, execution, state) for each in rivals}
+    def assess(
+        self,
+        key: bytes,
+        call: Call,
+        execution: Execution,
+        states: tuple[State, State],
+        doubt: Doubt,
+        wrote_entropy: bool,
+    ) -> Assessment:
+        """Call it before `learn`'s change. `states` are those before and after the run."""
+        return self._assessor.assess(self.evidence.get(key), call, execution, states, doubt, wrote_entropy)
 
     def learn(
         self,
@@ -131,23 +161,39 @@ class Index:
         key: bytes,
         call: Call,
         execution: Execution,
-        run: Variant,
-        reports: Reports,
+        assessment: Assessment,
         in_recipe: bool,
     ) -> Learned:
         """Add an execution that may be recorded. One under `never` can contradict others but is never served."""
-        known = self.evidence.get(key) or self._blank(call, execution)
-        now = clock.now_ns()
+        stored = self.evidence.get(key) or self._blank(call, execution)
+        now, volatile, run, reports = (
+            clock.now_ns(),
+            call.invocation.volatile.digest,
+            assessment.run,
+            assessment.reports,
+        )
+        known = stored
+        if not reuse.stands_diverged(stored, volatile):
+            # Runs that differed under other volatile patterns have been compared afresh.
+            distinct = tuple(
+                each for each in stored.variants if each.origin or each.outcome not in assessment.alike
+            )
+            known = replace(stored, variants=distinct, divergence=(), diverged_under=b"")
         evidence, finding, contradicted = reuse.with_run(known, run, self.is_usable, now)
         if call.policy == "never":
-            evidence = known
+            evidence = stored
         report: tuple[str, ...] = ()
         if contradicted:
             report = known.divergence or reports.get(contradicted.outcome, _DIFFERED)
-            evidence = replace(evidence, divergence=report)
+            # Other patterns can clear a divergence only if the runs are kept to be compared again.
+            may_clear = call.policy != "never" and all(
+                each.succeeded == run.succeeded for each in known.variants
+            )
+            under = (known.diverged_under if known.divergence else volatile) if may_clear else b""
+            evidence = replace(evidence, divergence=report, diverged_under=under)
             if not known.divergence:
                 self._announce_divergence(change, call, execution, report)
-        elif rival := self._foreign_rival(known, run):
+        elif rival := self._foreign_rival(known, assessment):
             # It stands only while that store is trusted, and so quarantines no tool.
             finding, report = "diverged", reports.get(rival.outcome, _DIFFERED)
             if rival.origin not in dict(known.disputes):
@@ -156,30 +202,26 @@ class Index:
                 self._events.emit(
                     change, "diverged", step=step, parent=execution.parent, report="; ".join(report)
                 )
-        if evidence is not known:
+        if evidence is not stored:
             self._save(change, key, call, evidence)
-            if known.variants:
+            if stored.variants:
                 change.afterwards(self.doubt)
         outlook = reuse.judge(
             self._pooled(evidence),
             call.policy,
             lambda variant: variant.state == execution.state or self.is_usable(variant),
             now,
+            volatile=volatile,
+            plain=call.plain,
             drops_entropy_writes=in_recipe,
+            must_succeed=in_recipe,
         )
-        return Learned(finding, report, outlook, evidence is not known)
+        return Learned(finding, report, outlook, evidence is not stored)
 
-    def _foreign_rival(self, evidence: Evidence, run: Variant) -> Variant | None:
+    def _foreign_rival(self, evidence: Evidence, assessment: Assessment) -> Variant | None:
         foreign = (variant for variant in evidence.variants if variant.origin and self.is_trusted(variant))
-        return next((variant for variant in foreign if variant.outcome != run.outcome), None)
-
-    def _explain(self, call: Call, variant: Variant, execution: Execution, state: State) -> tuple[str, ...]:
-        earlier = self.executions.get(variant.execution_id.encode())
-        if earlier is None:
-            return ("the outcome differed from one that has since been evicted",)
-        record = self._graph.states.get(earlier.state.raw)
-        states = (record.state if record else None, state)
-        return comparison.differences(self._store, call.invocation, (earlier, execution), states)
+        agreeing = {assessment.run.outcome, *assessment.alike}
+        return next((variant for variant in foreign if variant.outcome not in agreeing), None)
 
     def _announce_divergence(
         self, change: Change, call: Call, execution: Execution, report: tuple[str, ...]
@@ -199,3 +241,6 @@ class Index:
         change.put(self.evidence, key, evidence)
         if call.digest not in self.actions:
             change.put(self.actions, call.digest, call.action)
+        command = near_matches.command_digest(call.action)
+        if call.digest not in (digests := self.commands.get(command) or ()):
+            change.put(self.commands, command, (call.digest, *digests)[:_MOST_NEAR_MATCHES])

@@ -32,7 +32,8 @@ def pooled(evidence: Evidence, trusted: Collection[str], is_present: Callable[[S
         )
         divergence = tuple(islice(rivals, 1))
     joined = tuple(_joined(agreeing, is_present) for agreeing in by_outcome.values())
-    return replace(evidence, variants=joined, divergence=divergence)
+    diverged_under = evidence.diverged_under if evidence.divergence else b""
+    return replace(evidence, variants=joined, divergence=divergence, diverged_under=diverged_under)
 
 
 def _joined(variants: list[Variant], is_present: Callable[[StateId], bool]) -> Variant:
@@ -50,4 +51,8 @@ def _joined(variants: list[Variant], is_present: Callable[[StateId], bool]) -> V
         wrote_entropy=any(variant.wrote_entropy for variant in variants),
         agreed_ns=max(1, *(variant.agreed_ns for variant in variants)),
         confirmed_day=latest_ns // DAY_NS if confirms else None,
+        doubt=min(variant.doubt for variant in variants),
+        plain_runs=max(variant.plain_runs for variant in variants),
+        volatile=max(variant.volatile for variant in variants),
+        runs=sum(variant.runs for variant in variants),
     )

@@ -25,6 +25,14 @@ class Quarantine:
         self.toolbox = toolbox
         self._refresh()
 
+    def use(self, toolbox: Toolbox) -> None:
+        """Put these tools in place of the old ones. Those in quarantine stay there."""
+        with self._ledger.change() as change:
+            if toolbox.tools != self.toolbox.tools:
+                self._events.emit(change, "tools reloaded")
+                self.toolbox = toolbox.distrusting(self.toolbox.distrusted)
+                _log.info("the annotations have been read again")
+
     def offences(self) -> list[Offence]:
         return [offence for _, offence in self._table.scan()]
 

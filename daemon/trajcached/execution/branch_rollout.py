@@ -29,6 +29,7 @@ class BranchRollout(Rollout):
         self._branches, self._private_folder, self._unborn = branches, private_folder, unborn
         self.branch = branch
         self.key, self.group = branch.record.id, branch.cohort
+        self.reuse = branch.record.reuse
         self.keeps_processes = self.keeps_container = not branch.throwaway
 
     @property

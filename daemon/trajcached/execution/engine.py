@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trajcache.edits import EDIT_TOOLS, Copy, Settings, edit_of
 from trajcache.errors import Damaged, Refused
@@ -13,7 +14,7 @@ from trajcache.history import Owner
 from trajcache.names import StateId
 from trajcached.base.sampling import Sample
 from trajcached.base.waiting import Admission, FairLimiter, Flights, KeyedLocks, in_thread
-from trajcached.cache import reuse
+from trajcached.cache import plain, reuse
 from trajcached.cache.calls import Call, Calls
 from trajcached.cache.database import Database
 from trajcached.cache.outputs import Transcript
@@ -79,19 +80,38 @@ class Engine:
         return await in_thread(lambda _: self.key(parent, call))
 
     def judge(self, rollout: Rollout, call: Call, key: bytes) -> Judgement:
-        return reuse.obstacle(
-            call.policy,
-            call.invocation,
-            live=rollout.is_live,
-            private=rollout.has_private,
-            retrying=rollout.has_tried(call.digest),
-        ) or self._index.judge(
-            key, call.policy, waiting_since_ns=rollout.since_ns, in_recipe=not rollout.keeps_entropy_writes
+        if obstacle := reuse.obstacle(
+            call.policy, call.invocation, live=rollout.is_live, private=rollout.has_private
+        ):
+            return obstacle
+        in_recipe = not rollout.keeps_entropy_writes
+        judgement = self._index.judge(
+            key,
+            call,
+            waiting_since_ns=rollout.since_ns,
+            drops_entropy_writes=in_recipe,
+            must_succeed=in_recipe,
+        )
+        return (
+            reuse.on_retry(judgement, call.invocation, call.plain)
+            if rollout.has_tried(call.digest)
+            else judgement
         )
 
-    def offer_for_audit(self, parent: StateId, call: Call) -> None:
+    def with_plainness(self, parent: StateId, call: Call) -> Call:
+        """The call, knowing whether it is plain in this state. Blocks."""
+        if not call.awaits_plainness:
+            return call
+        return replace(call, plain=plain.plainness(self._store, self._graph.state(parent), call))
+
+    async def with_plainness_in_task(self, parent: StateId, call: Call) -> Call:
+        if verdict := plain.at_a_glance(call.invocation):
+            return replace(call, plain=verdict)
+        return await in_thread(lambda _: self.with_plainness(parent, call))
+
+    def offer_for_audit(self, parent: StateId, call: Call, judgement: Judgement) -> None:
         if call.policy != "first" and not call.runtime:
-            self._hits.offer(StepHit(parent, call))
+            self._hits.offer(StepHit(parent, call), reuse.audit_weight(judgement))
 
     def take_hit(self, change: Change, rollout: Rollout, call: Call, judgement: Judgement) -> StepOutcome:
         """Judge inside the same change, so that eviction cannot come between."""
@@ -107,7 +127,7 @@ class Engine:
             judgement.reason,
             owner=call.owner,
         )
-        self.offer_for_audit(rollout.head, call)
+        self.offer_for_audit(rollout.head, call, judgement)
         return rollout.advance(change, outcome)
 
     async def step(self, rollout: Rollout, call: Call, transcript: Transcript) -> StepOutcome:
@@ -131,6 +151,10 @@ class Engine:
                     judgement = OVERLAP if rollout.callers.overlap else judge()
                     if judgement.variant:
                         return self.take_hit(change, rollout, call, judgement)
+                if call.awaits_plainness and judgement.cause not in ("live", "private", "mixed"):
+                    call = await self.with_plainness_in_task(parent, call)
+                    judge = partial(self.judge, rollout, call, key)
+                    continue
                 if not flight.has_room(judgement.runs_needed):
                     with rollout.callers.until_overlap():
                         await flight.wait()
@@ -140,12 +164,15 @@ class Engine:
                         lead.enter_context(flight.leading())
                     if ask_remote and judgement.runs_needed:
                         ask_remote = False
-                        if await in_thread(lambda _: self._remote.judge_step(key, judge)) != judgement:
+                        if await in_thread(partial(self._judge_with_remote, key, judge)) != judgement:
                             continue
                     outcome = await self.execute(rollout, call, judgement, transcript)
                     if outcome.not_recorded:
                         flight.failed(for_good=outcome.not_recorded.lasting)
                     return outcome
+
+    def _judge_with_remote(self, key: bytes, judge: Callable[[], Judgement], _: object) -> Judgement:
+        return self._remote.judge_step(key, judge)
 
     async def execute(
         self, rollout: Rollout, call: Call, miss: Judgement, transcript: Transcript | None = None

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from msgspec import Struct
 
@@ -14,10 +14,11 @@ from trajcache.names import StateId
 from trajcached.base import clock
 from trajcached.cache import comparison, reuse
 from trajcached.cache.adoption import Window
+from trajcached.cache.assessment import Assessment
 from trajcached.cache.database import Database
-from trajcached.cache.index import Learned, Reports
+from trajcached.cache.index import Learned
 from trajcached.cache.remote import Remote
-from trajcached.cache.reuse import Judgement, NotRecorded
+from trajcached.cache.reuse import Doubt, Judgement, NotRecorded
 from trajcached.execution.rollout import Rollout, StepOutcome
 from trajcached.execution.work import Ran, Saved, Setting, Work
 from trajcached.host.fingerprint import Fingerprints
@@ -56,12 +57,14 @@ class Recorder:
                 _check_sound(snapshot, setting)
             elif own.id == setting.parent.id and not has_new_private:
                 return None, snapshot, own
-            with self._converging(batch, setting, work, own, window) as state:
+            flaws = self._flaws(setting, work, snapshot) if isinstance(work, Ran) else _Flaws()
+            adopts = _may_converge(setting, work, own) and _could_be_reused(rollout, work, flaws)
+            with self._converging(batch, setting, own, window) if adopts else nullcontext(own) as state:
                 execution = _receipt(batch, setting, work, state)
                 batch.commit()
                 if has_new_private:
                     rollout.keep_private(snapshot.private)
-                outcome = self._land(rollout, setting, work, snapshot, state, execution, window)
+                outcome = self._land(rollout, setting, work, flaws, snapshot, state, execution, window)
         self._ledger.flush()
         return outcome, snapshot, state
 
@@ -80,14 +83,21 @@ class Recorder:
         with self._ledger.change() as change:
             rollout.note_no_processes(change, lost)
 
+    def _flaws(self, setting: Setting, ran: Ran, snapshot: Snapshot) -> "_Flaws":
+        call, finish = ran.call, ran.finish
+        not_recorded = reuse.why_not_recorded(
+            finish,
+            read_entropy=snapshot.read_entropy,
+            disk_may_have_filled=snapshot.disk_may_have_filled,
+            host_changed=self._fingerprints.current(setting.parent.config.kind) != ran.fingerprint,
+        )
+        cpu_ns = None if call.runtime else finish.cpu_ns
+        doubt = reuse.doubt_about(call.invocation.signs, finish.exit_code, ran.duration_ns, cpu_ns)
+        return _Flaws(not_recorded, doubt)
+
     @contextmanager
-    def _converging(
-        self, batch: Batch, setting: Setting, work: Work, own: State, window: Window
-    ) -> Iterator[State]:
+    def _converging(self, batch: Batch, setting: Setting, own: State, window: Window) -> Iterator[State]:
         """The state that the step results in: a sibling's, held, or else its own."""
-        if not _may_converge(setting, work, own):
-            yield own
-            return
         with self._adoption.considering(batch, setting.parent, own, window) as adopted:
             if adopted and not setting.is_users_mount:
                 record = self._graph.record(adopted.id)
@@ -101,6 +111,7 @@ class Recorder:
         rollout: Rollout,
         setting: Setting,
         work: Work,
+        flaws: "_Flaws",
         snapshot: Snapshot,
         state: State,
         execution: Execution,
@@ -109,19 +120,23 @@ class Recorder:
         """Enter the stored work in the graph, the index and the rollout's history, as one change."""
         own, parent, action = snapshot.state, setting.parent, work.action
         secret = bool(action.secrets) or setting.saw_secrets
-        finding = self._examine(setting, work, snapshot, state, execution) if isinstance(work, Ran) else None
-        not_recorded = finding.not_recorded if finding else None
+        finding = (
+            self._examine(setting, work, flaws, snapshot, state, execution) if isinstance(work, Ran) else None
+        )
         origin: Origin = "commit" if isinstance(work, Saved) and not setting.was_live else "step"
         with self._ledger.change() as change:
-            if state is own and _may_converge(setting, work, own):
+            if state is own and _may_converge(setting, work, own) and work.miss.cause != "never":
                 self._adoption.offer(change, parent, own, window)
             if state is not own and setting.is_users_mount:
                 self._graph.add(change, own, "step", parent.id, saw_secrets=secret)
-            key = finding.key if finding and finding.run else b""
+            key = finding.key if finding and finding.assessment else b""
             self._graph.add(change, state, origin, parent.id, key, execution.duration_ns, secret)
             self._index.keep_receipt(change, execution)
             self._index.note_secrets(change, action)
             learned = self._learn(change, rollout, finding, execution) if finding else None
+            reason = _reason(work.miss, flaws.not_recorded, learned)
+            if isinstance(work, Ran) and work.miss.cause == "new":
+                reason = self._index.with_near_match(reason, work.call, parent.id, work.fingerprint)
             outcome = StepOutcome(
                 work.kind,
                 action,
@@ -129,10 +144,10 @@ class Recorder:
                 execution,
                 "executed",
                 work.miss.cause,
-                _reason(work.miss, not_recorded, learned),
+                reason,
                 live=setting.stays_live,
                 private=snapshot.private if snapshot.private != setting.private else None,
-                not_recorded=not_recorded,
+                not_recorded=flaws.not_recorded,
                 learned=learned,
                 owner=work.owner,
             )
@@ -142,22 +157,21 @@ class Recorder:
             return rollout.advance(change, outcome)
 
     def _examine(
-        self, setting: Setting, ran: Ran, snapshot: Snapshot, state: State, execution: Execution
+        self,
+        setting: Setting,
+        ran: Ran,
+        flaws: "_Flaws",
+        snapshot: Snapshot,
+        state: State,
+        execution: Execution,
     ) -> "_Finding":
         """The slow part of learning from a run, which is done before the ledger is locked."""
         call, parent = ran.call, setting.parent
-        key, run = call.key(parent.id, ran.fingerprint), None
-        not_recorded = reuse.why_not_recorded(
-            execution,
-            read_entropy=snapshot.read_entropy,
-            disk_may_have_filled=snapshot.disk_may_have_filled,
-            left_processes=ran.finish.processes_left,
-            host_changed=self._fingerprints.current(parent.config.kind) != ran.fingerprint,
-        )
-        if ran.began_from_parent_alone and not not_recorded:
-            digest = comparison.outcome_digest(self._store, execution, call.invocation)
-            run = reuse.variant_of(execution, digest, bool(snapshot.private))
-        reports = self._index.compare(key, call, execution, state, run) if run else {}
+        key, assessment = call.key(parent.id, ran.fingerprint), None
+        if ran.began_from_parent_alone and not flaws.not_recorded:
+            assessment = self._index.assess(
+                key, call, execution, (parent, state), flaws.doubt, bool(snapshot.private)
+            )
         breach: tuple[str, ...] = ()
         # Otherwise the changes may be those of another process, or of an earlier step that was not stored.
         had_mount_to_itself = ran.miss.cause not in ("live", "mixed")
@@ -165,7 +179,7 @@ class Recorder:
             paths = comparison.differing_paths(self._store, parent, state)
             claim = f"it is declared not to mutate, but {comparison.summary(call.action)} changed the state"
             breach = (claim, *(f"{path} changed" for path in paths))
-        return _Finding(ran, key, not_recorded, run, reports, breach)
+        return _Finding(ran, key, flaws.not_recorded, assessment, breach)
 
     def _learn(
         self, change: Change, rollout: Rollout, finding: "_Finding", execution: Execution
@@ -173,9 +187,9 @@ class Recorder:
         call, key = finding.ran.call, finding.key
         if finding.breach:
             self._quarantine.add(change, call.action.tool, finding.breach)
-        if finding.run:
+        if finding.assessment:
             in_recipe = not rollout.keeps_entropy_writes
-            learned = self._index.learn(change, key, call, execution, finding.run, finding.reports, in_recipe)
+            learned = self._index.learn(change, key, call, execution, finding.assessment, in_recipe)
             if learned.changed_evidence:
                 change.afterwards(lambda: self._remote.learned(key))
             return learned
@@ -184,14 +198,20 @@ class Recorder:
         return None
 
 
+class _Flaws(Struct, frozen=True):
+    """What speaks against a run, whatever it printed or wrote."""
+
+    not_recorded: NotRecorded | None = None
+    doubt: Doubt = ""
+
+
 class _Finding(Struct, frozen=True):
-    """What one run shows. It has a `run` if it counts as evidence, and a `breach` if it broke its tool's claim."""
+    """What one run shows. It has an `assessment` if it is evidence, and a `breach` if it broke its tool's claim."""
 
     ran: Ran
     key: bytes
     not_recorded: NotRecorded | None
-    run: reuse.Variant | None
-    reports: Reports
+    assessment: Assessment | None
     breach: tuple[str, ...]
 
 
@@ -199,6 +219,16 @@ def _may_converge(setting: Setting, work: Work, own: State) -> bool:
     if isinstance(work, Saved) or (isinstance(work, Ran) and work.finish.processes_left):
         return False
     return own.id != setting.parent.id and not (setting.was_live or setting.stays_live)
+
+
+def _could_be_reused(rollout: Rollout, work: Work, flaws: _Flaws) -> bool:
+    """Only such work may take another run's file times. Putting files is as repeatable as a deterministic tool."""
+    if not isinstance(work, Ran):
+        return rollout.reuse != "never"
+    call = work.call
+    if flaws.not_recorded or not work.began_from_parent_alone:
+        return False
+    return reuse.could_be_reused(call.policy, call.plain, work.miss, flaws.doubt, work.finish.networked)
 
 
 def _check_sound(snapshot: Snapshot, setting: Setting) -> None:
@@ -241,5 +271,9 @@ def _reason(miss: Judgement, not_recorded: NotRecorded | None, learned: Learned 
         return miss.reason
     if learned.outlook.variant is None:
         return learned.outlook.reason
-    why = "this run agreed with an earlier one" if miss.cause == "unconfirmed" else miss.reason
+    why = (
+        "this run agreed with an earlier one"
+        if learned.finding == "agreed" and miss.cause != "lapsed"
+        else miss.reason
+    )
     return f"{why}; it is reused from now on"

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-from trajcache.actions import Action
+from trajcache.actions import Action, Reuse
 from trajcache.history import Execution, Owner, Status
 from trajcache.names import StateId
 from trajcached.base import clock
@@ -62,6 +62,7 @@ class Rollout:
         self.purpose = purpose
         self.seed = seed or os.urandom(32)
         self.since_ns = clock.now_ns()
+        self.reuse: Reuse | None = None
         self.key: Hashable = object()
         self.lock = threading.RLock()
         # Without a later step, neither processes nor a warm mount are of use.

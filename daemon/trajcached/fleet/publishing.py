@@ -67,7 +67,7 @@ class Publisher:
         hit = answer.derivation
         keys = recipes.step_keys(plan)
         for number, key in enumerate(keys, 1):
-            if not (variant := db.index.judge(key, "first", in_recipe=True).variant):
+            if not (variant := db.index.any_run(key)):
                 if number == 1 and not hit:
                     raise NotFound("no run of the recipe's first step is recorded; realize it first")
                 break

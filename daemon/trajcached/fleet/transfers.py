@@ -142,7 +142,9 @@ class Transfers:
         for call in () if self._recipes.by_name(plan).derivation else plan.calls:
             if state:
                 asking.step(key := call.key(state, plan.fingerprint))
-                variant = self._db.index.judge(key, call.policy, in_recipe=True).variant
+                variant = self._db.index.judge(
+                    key, call, drops_entropy_writes=True, must_succeed=True
+                ).variant
                 state = variant.state if variant else None
         state, reason = self._recipes.lookup(plan)
         if state is None:

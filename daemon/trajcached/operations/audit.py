@@ -74,7 +74,10 @@ class Auditor:
                     return keys
                 with contextlib.suppress(TrajCacheError):
                     call = self._calls.prepare(self._index.actions[evidence.action_digest], "confirmed")
-                    if not evidence.runtime and self._index.judge(key, call.policy, in_recipe=True).variant:
+                    if (
+                        not evidence.runtime
+                        and self._index.judge(key, call, drops_entropy_writes=True).variant
+                    ):
                         keys.append(key)
         return keys
 
@@ -106,6 +109,7 @@ class Auditor:
         latest_second = max(second for variant in evidence.variants for _, second in variant.witnesses)
         # Under `never` a run could contradict the others, but not confirm them.
         call = replace(call, policy="first") if call.policy == "never" else call
+        call = await in_thread(lambda _: self._engine.with_plainness(parent, call))
         for _ in range(2):
             await _leave_second(latest_second)
             with self._engine.rollout(parent, "shadow") as rollout:
@@ -143,8 +147,11 @@ class Auditor:
             await self.check_step(hit.parent, hit.call)
             return
         plan, derivation = hit.plan, hit.derivation
-        if audited := [link for link in derivation.links if plan.policy_of(link) != "first"]:
-            await self.check_key(random.choice(audited).key)
+        if hit.link:
+            await self.check_key(hit.link.key)
+        # Thin evidence for one step is no reason to take all of them more often.
+        if random.random() * hit.weight > 1:
+            return
         is_respelled = derivation.spelling != tuple(call.digest for call in plan.calls)
         if is_respelled and not any(call.policy == "first" and call.action.network for call in plan.calls):
             await self.check_spelling(plan)

@@ -36,11 +36,17 @@ class Lookups:
 
     def step(self, target: Target, call: Call) -> tuple[Execution | None, str]:
         key = self._engine.key(target.state, call)
-        judgement = self._remote.judge_step(key, partial(self._rollouts.judge, target, call, key))
+        judgement = self._rollouts.judge(target, call, key)
+        if judgement.variant is None:
+            call = self._engine.with_plainness(target.state, call)
+            judgement = self._remote.judge_step(key, partial(self._rollouts.judge, target, call, key))
+        if judgement.cause == "new":
+            fingerprint = self._engine.fingerprint(target.state)
+            return None, self._index.with_near_match(judgement.reason, call, target.state, fingerprint)
         if judgement.variant is None:
             return None, judgement.reason
         execution = self._index.executions.get(judgement.variant.execution_id.encode())
         if execution is None:
             return None, "the recorded result has just been evicted"
-        self._engine.offer_for_audit(target.state, call)
+        self._engine.offer_for_audit(target.state, call, judgement)
         return execution, judgement.reason

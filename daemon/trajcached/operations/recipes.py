@@ -1,5 +1,6 @@
 """Recipes: named before the work, looked up by that name, and otherwise run as they were written."""
 
+import random
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -20,14 +21,14 @@ from trajcached.cache.database import Database
 from trajcached.cache.derivations import Answer, Derivation, Link, strictly
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.remote import Remote
-from trajcached.cache.reuse import Policy, name_may_stand_in
+from trajcached.cache.reuse import Policy, audit_weight, name_may_stand_in
 from trajcached.execution.engine import Engine
 from trajcached.execution.rollout import Purpose, Rollout, StepOutcome
 from trajcached.operations.targets import Targets
 from trajcached.tables.ledger import Change
 
 _NEAR_THE_END = 16
-_STRICTNESS: dict[Policy, int] = {"first": 0, "deterministic": 1, "confirmed": 2, "never": 3}
+_STRICTNESS: dict[Policy, int] = {"first": 0, "deterministic": 1, "confirmed": 2, "safe": 3, "never": 4}
 
 
 class ResolvedRecipe:
@@ -73,9 +74,11 @@ class ResolvedRecipe:
 
     def policy_of(self, link: Link) -> Policy:
         """This caller's policy for a step of someone's chain."""
-        return self._policies.get(link.action_digest) or (
-            "first" if self._reuse == "first" else strictly(link)
-        )
+        if policy := self._policies.get(link.action_digest):
+            return policy
+        if self._reuse == "first" or (self._reuse == "safe" and link.policy != "deterministic"):
+            return self._reuse
+        return strictly(link)
 
 
 class Realized(Struct, frozen=True):
@@ -100,8 +103,12 @@ class Progress:
 
 
 class RecipeHit(Struct, frozen=True):
+    """`link` is the step to run again, and `weight` how much likelier that made an audit."""
+
     plan: ResolvedRecipe
     derivation: Derivation
+    link: Link | None
+    weight: float
 
 
 class Recipes:
@@ -153,8 +160,6 @@ class Recipes:
             judgement = self._remote.judge_step(key, partial(self._engine.judge, rollout, call, key))
             if judgement.variant is None:
                 return None, f"step {number}: {judgement.reason}"
-            if not judgement.variant.succeeded:
-                return None, f"step {number} is recorded as failing"
             rollout.note_tried(call.digest)
             rollout.move(judgement.variant.state)
         return rollout.head, "every step can be reused"
@@ -166,7 +171,7 @@ class Recipes:
         keys, state = [], plan.base
         for call in plan.calls:
             keys.append(call.key(state, plan.fingerprint))
-            if not (variant := self._index.judge(keys[-1], "first", in_recipe=True).variant):
+            if not (variant := self._index.any_run(keys[-1])):
                 break
             state = variant.state
         return keys
@@ -181,7 +186,7 @@ class Recipes:
             if answer.derivation is None:
                 return None
             self._announce(change, plan, answer.derivation.state, 0, len(plan.calls), answer.derivation)
-        self._hits.offer(RecipeHit(plan, answer.derivation))
+        self._offer_for_audit(plan, answer.derivation)
         return Realized(answer.derivation.state, answer.reason)
 
     async def realize(self, plan: ResolvedRecipe, progress: Progress) -> Realized:
@@ -210,6 +215,12 @@ class Recipes:
     async def run_as_written(self, plan: ResolvedRecipe) -> Realized:
         """Take every step, trusting no claim, so that the result can contradict the name."""
         return await self._run(plan, Progress(), "shadow", 0, Derivation(plan.base, (), ()))
+
+    def _offer_for_audit(self, plan: ResolvedRecipe, derivation: Derivation) -> None:
+        audited = [link for link in derivation.links if plan.policy_of(link) != "first"]
+        link = random.choice(audited) if audited else None
+        weight = audit_weight(self._derivations.judge(link, plan.policy_of(link))) if link else 1
+        self._hits.offer(RecipeHit(plan, derivation, link, weight), weight)
 
     def _find(self, plan: ResolvedRecipe, named: Named) -> Answer:
         return self._derivations.find(named.name, plan.policy_of, rests_on_claims=bool(named.relied_on))

@@ -247,5 +247,5 @@ class UserMounts:
         if mounted.steps > 1:
             return MIXED
         live, private = mounted.live, bool(mounted.private)
-        never = obstacle(call.policy, call.invocation, live=live, private=private, retrying=False)
+        never = obstacle(call.policy, call.invocation, live=live, private=private)
         return never or Judgement("external", f"it was run by the runtime {call.runtime!r}")

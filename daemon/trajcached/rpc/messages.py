@@ -38,10 +38,12 @@ class CallGroup:
         if self.bridge.is_draining:
             raise Unavailable(STOPPING)
 
-    def call_of(self, message: pb.Action, reuse: Reuse | None, runtime: str = "") -> Call:
+    def call_of(
+        self, message: pb.Action, reuse: Reuse | None, runtime: str = "", *, in_recipe: bool = False
+    ) -> Call:
         secrets = {each.name.decode(errors="replace"): each.value for each in message.secrets}
         action = wire.action_of(message, self.parts.calls.hash_secrets(secrets) if secrets else {})
-        return self.parts.calls.prepare(action, reuse, secrets, runtime)
+        return self.parts.calls.prepare(action, reuse, secrets, runtime, in_recipe=in_recipe)
 
     def resolved_recipe(self, recipe: pb.Recipe) -> ResolvedRecipe:
         if len(recipe.steps) > (most := self.parts.config.limits.recipe_steps):
@@ -50,7 +52,7 @@ class CallGroup:
             )
         reuse = reuse_of(recipe.reuse)
         asked = ((step.action, reuse_of(step.reuse) or reuse) for step in recipe.steps)
-        steps = ((self.call_of(action, setting), setting) for action, setting in asked)
+        steps = ((self.call_of(action, setting, in_recipe=True), setting) for action, setting in asked)
         return self.parts.recipes.resolve(recipe.base, steps, reuse)
 
 

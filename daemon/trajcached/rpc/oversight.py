@@ -19,7 +19,7 @@ _EVENTS_PER_RESPONSE = 500
 
 class OversightCalls(CallGroup):
     def GetTools(self, request: pb.GetToolsRequest, context: grpc.ServicerContext) -> pb.GetToolsResponse:
-        toolbox = self.parts.quarantine.toolbox
+        toolbox = self.parts.tool_file.current()
         return pb.GetToolsResponse(annotations_json=toolbox.to_json(), quarantined=sorted(toolbox.distrusted))
 
     def Verify(self, request: pb.VerifyRequest, context: grpc.ServicerContext) -> Iterator[pb.VerifyResponse]:

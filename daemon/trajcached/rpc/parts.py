@@ -10,6 +10,7 @@ from trajcached.base.config import Config
 from trajcached.base.waiting import Admission
 from trajcached.cache.calls import Calls
 from trajcached.cache.database import Database
+from trajcached.cache.tool_file import ToolFile
 from trajcached.execution.engine import Engine
 from trajcached.fleet.keys import Keys
 from trajcached.host.fingerprint import Fingerprints
@@ -41,6 +42,7 @@ class Parts(Database, frozen=True, kw_only=True):
     admission: Admission
     fingerprints: Fingerprints
     calls: Calls
+    tool_file: ToolFile
     engine: Engine
     targets: Targets
     lookups: Lookups

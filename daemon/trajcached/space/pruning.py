@@ -54,6 +54,9 @@ class Pruning:
             db.index.actions,
             lambda key, row: row if key in self._actions or key in self._barrier.actions else None,
         )
+        self._rewrite(
+            db.index.commands, lambda _, row: tuple(each for each in row if each in db.index.actions) or None
+        )
         self._rewrite(db.adoption.candidates, self._candidates_left)
         by_state: list[Table[Any]] = [self._notes.last_used, self._notes.removed_states]
         for table in by_state:

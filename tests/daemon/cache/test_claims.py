@@ -61,7 +61,9 @@ def test_a_deterministic_tool_is_reused_after_one_run_even_on_a_retry(client):
 
 def test_volatile_output_is_masked_for_comparison_only(client):
     base = workspace(client, ROLL)
-    rounds = thrice(lambda: [client.call(base, name, {"word": "it"}) for name in ("timed", "moody")])
+    rounds = thrice(
+        lambda: [client.call(base, name, {"word": "it"}, reuse="confirmed") for name in ("timed", "moody")]
+    )
     assert statuses(rounds[2]) == ["hit", "executed"]
     assert rounds[2][0].stdout == rounds[0][0].stdout != rounds[1][0].stdout
 

@@ -57,7 +57,12 @@ def test_the_cache_changes_nothing_but_the_time(each_driver):
         return template in STEADY, template.format(f=first, g=second, n=rng.randint(1, 2))
 
     # A point is a pair of branches at some step, their state in the cache, and the commands that led there.
-    start = (client.branch(base)[0].id + "@0", client.branch(base, reuse="never")[0].id + "@0", base, ())
+    start = (
+        client.branch(base, reuse="confirmed")[0].id + "@0",
+        client.branch(base, reuse="never")[0].id + "@0",
+        base,
+        (),
+    )
     points = [start]
     while tally.total() < STEPS:
         if len(scripts) in (4, 8):

@@ -22,7 +22,11 @@ def client(outside):  # noqa: F811
 def test_only_a_step_that_sent_a_packet_needs_first_or_a_deterministic_tool(client):
     base = workspace(client)
     unused, used = zip(
-        *thrice(lambda: [client.sh(base, command, network=True) for command in ("echo hello", FETCH)]),
+        *thrice(
+            lambda: [
+                client.sh(base, command, network=True, reuse="confirmed") for command in ("id -u", FETCH)
+            ]
+        ),
         strict=True,
     )
     assert {result.stdout.strip() for result in unused + used} == {b"hello"}

@@ -1,12 +1,10 @@
 """When a real daemon reuses a step, and when it must not."""
 
-import signal
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from tests.daemon.support import ROLL, Gate, statuses, thrice, workspace
+from tests.daemon.support import ROLL, statuses, thrice, workspace
 from tests.daemons import next_second
+from tests.support import eventually
 from trajcache.client.results import StepFailed
 from trajcache.errors import InvalidInput
 
@@ -18,9 +16,9 @@ def client(shared_daemon):
     return shared_daemon.client()
 
 
-def test_the_third_run_is_the_first_hit(client):
+def test_under_confirmed_the_third_run_is_the_first_hit(client):
     base = workspace(client)
-    results = thrice(lambda: client.sh(base, "echo out; echo err >&2; echo 1 >f; exit 3"))
+    results = thrice(lambda: client.sh(base, "echo out; echo err >&2; echo 1 >f; exit 3", reuse="confirmed"))
     assert statuses(results) == [RAN, RAN, HIT]
     assert len({(each.state, each.stdout, each.stderr, each.exit_code) for each in results}) == 1
     assert results[2].execution_id == results[0].execution_id
@@ -53,10 +51,10 @@ def test_the_nearest_policy_wins(client):
     assert statuses([*results, eager[1].sh("true", reuse="never")]) == [HIT, RAN, HIT, RAN]
 
 
-def test_clock_and_random_readers_are_never_replayed_by_default(client):
+def test_clock_and_random_readers_are_never_confirmed(client):
     base = workspace(client, ROLL)
     commands = ["date +%Y", "uuidgen", "python3 -c 'import os; print(os.urandom(9))'", "./roll"]
-    rounds = thrice(lambda: [client.sh(base, command) for command in commands])
+    rounds = thrice(lambda: [client.sh(base, command, reuse="confirmed") for command in commands])
     assert {result.status for results in rounds for result in results} == {RAN}
     assert "`date`" in rounds[2][0].reason
     assert "stdout line 1 was" in rounds[2][3].reason
@@ -94,9 +92,9 @@ def test_some_runs_are_never_recorded_but_their_state_is_kept(client, command, o
 def test_a_repeat_from_the_same_state_is_a_retry_also_in_a_fork(client):
     base = workspace(client)
     branch, sibling = client.branch(base, 2, reuse="first")
-    assert statuses([branch.sh("true"), branch.sh("true"), sibling.sh("true")]) == [RAN, RAN, HIT]
-    assert "retry" in branch.fork()[0].sh("true").reason
-    assert client.branch(f"{branch.id}@0")[0].sh("true").status == HIT
+    assert statuses([branch.sh("id"), branch.sh("id"), sibling.sh("id")]) == [RAN, RAN, HIT]
+    assert "retry" in branch.fork()[0].sh("id").reason
+    assert client.branch(f"{branch.id}@0")[0].sh("id").status == HIT
 
 
 def test_a_branch_keeps_one_seed_and_its_entropy_writes_to_itself(client, shared_daemon):
@@ -173,27 +171,23 @@ def test_a_step_that_is_never_reused_runs_inside_a_cached_recipe(client):
 
 
 def test_a_name_is_withdrawn_when_one_of_its_steps_diverges(client):
-    gate = Gate()
-    # The step reports the signal that let it through, which the test picks.
-    command = f"{{ {gate.sleep}; echo $?; }} 2>/dev/null"
-    recipe = {"base": (base := workspace(client)), "steps": steps(command, "touch done")}
+    def realized_twice():
+        base = workspace(client, {"coin": "#!/bin/sh\necho $(($(od -An -N1 -tu1 /dev/urandom) % 2))\n"})
+        for _ in range(2):
+            next_second()
+            realized = client.realize({"base": base, "steps": steps("./coin", "touch done")})
+        return client.lookup_many([realized.name]) == [realized.state] and (base, realized)
 
-    def through_the_gate(run, signal_number):
-        with ThreadPoolExecutor() as pool:
-            running = pool.submit(run)
-            gate.open(signal_number)
-            return running.result()
-
-    for _ in range(2):
-        next_second()
-        realized = through_the_gate(lambda: client.realize(recipe), signal.SIGTERM)
-    assert client.lookup_many([realized.name]) == [realized.state]
-    through_the_gate(lambda: client.sh(base, command, reuse="never"), signal.SIGHUP)
+    base, realized = eventually(realized_twice, "two throws have agreed")
+    throws = set()
+    while len(throws) < 2:
+        throws.add(client.sh(base, "./coin", reuse="never").stdout)
     assert client.lookup_many([realized.name]) == [None]
     assert "have differed" in client.lookup(realized.name).reason
 
 
-def test_steps_of_another_runtime_are_recorded_under_the_same_rules(client):
+def test_steps_of_another_runtime_are_recorded_under_the_same_rules(start_daemon):
+    client = start_daemon(config='reuse = "confirmed"').client()
     base = workspace(client)
 
     def run(exit_code=0, argv=("build",)):

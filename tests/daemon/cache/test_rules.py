@@ -4,6 +4,7 @@ import random
 import re
 from itertools import pairwise
 
+import msgspec
 import pytest
 import trio
 import trio.testing
@@ -21,8 +22,11 @@ NOON = 20_000 * 86_400 + 43_200
 TOMORROW = NOON + 86_400
 
 
-def run(outcome=b"a", seed=b"1", second=NOON, arrangement="fuse", networked=False):
-    return Variant(f"{outcome}", STATE, outcome, (arrangement,), ((seed, second),), networked, False, True)
+def run(outcome=b"a", seed=b"1", second=NOON, arrangement="fuse", networked=False, doubt="", **more):
+    witnesses = ((seed, second),)
+    return Variant(
+        f"{outcome}", STATE, outcome, (arrangement,), witnesses, networked, False, True, doubt=doubt, **more
+    )
 
 
 def after(*runs):
@@ -58,6 +62,45 @@ def test_confirmation_lapses_with_the_date_until_one_more_run_agrees():
     assert cause(after(*runs), second=TOMORROW) == "lapsed"
     assert cause(after(*runs), "first", second=TOMORROW) == "first"
     assert cause(after(*runs, run(second=TOMORROW)), second=TOMORROW) == "confirmed"
+
+
+def test_safe_takes_one_plain_run_of_today_and_nothing_else():
+    assert cause(after(run(), run(seed=b"2", second=NOON + 1)), "safe") == "not plain"
+    assert cause(after(run(plain_runs=1)), "safe") == "plain"
+    assert cause(after(run(plain_runs=1)), "safe", second=TOMORROW) == "lapsed"
+    assert cause(after(run(plain_runs=2)), "safe") == "unconfirmed"
+    assert cause(after(run(plain_runs=1), run(b"b")), "safe") == "diverged"
+
+
+def test_what_the_first_release_confirmed_counts_only_with_a_run_that_was_checked():
+    stored = [
+        "id",
+        STATE,
+        b"a",
+        ["fuse"],
+        [[b"1", NOON], [b"2", NOON + 1]],
+        False,
+        False,
+        True,
+        1,
+        NOON // 86_400,
+        "",
+    ]
+    old = msgspec.convert(stored, Variant, dec_hook=lambda kind, text: kind(text))
+    evidence = Evidence(STATE, b"", variants=(old,))
+    assert [cause(evidence, each) for each in ("safe", "confirmed", "first")] == [
+        "not plain",
+        "unconfirmed",
+        "first",
+    ]
+    later = [reuse.with_run(evidence, run(doubt=doubt), bool, 1)[0] for doubt in ("", "waited", "timer")]
+    assert list(map(cause, later)) == ["confirmed", "waited", "timer"]
+
+
+def test_audits_thin_out_as_runs_agree():
+    runs = [run(seed=b"%d" % number, second=NOON + number) for number in range(80)]
+    judged = (reuse.judge(after(*runs[:count]), "confirmed", bool, NOON * 10**9) for count in (2, 10, 80))
+    assert list(map(reuse.audit_weight, judged)) == [25, 5, 1]
 
 
 def test_a_networked_step_needs_first_or_a_deterministic_tool():

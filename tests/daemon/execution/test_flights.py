@@ -34,17 +34,28 @@ def executions(futures):
     return statuses(future.result() for future in futures).count("executed")
 
 
-@pytest.mark.parametrize(("reuse", "runs"), [("first", 1), (None, 2)])
-def test_a_thousand_callers_share_their_runs_and_starve_nobody(client, pool, reuse, runs):
+def test_a_thousand_callers_share_their_runs_and_starve_nobody(client, pool):
     gate, base = Gate(), workspace(client)
     command = f"{gate.command}; echo done | tee f"
-    futures = [pool.submit(branch.sh, command, reuse=reuse) for branch in client.branch(base, 1000)]
+    futures = [pool.submit(branch.sh, command, reuse="first") for branch in client.branch(base, 1000)]
     parked(client, 1000)
-    gate.reached(runs)
+    gate.reached()
     assert client.sh(base, "echo other").stdout == b"other\n"
     gate.open()
-    assert executions(futures) == runs
+    assert executions(futures) == 1
     assert len({(future.result().state, future.result().stdout) for future in futures}) == 1
+
+
+def test_callers_share_as_many_runs_as_their_policy_needs(start_daemon, pool):
+    client = start_daemon(config="[limits]\nrunning_steps = 1").client()
+    gate, base = Gate(), workspace(client)
+    pool.submit(client.sh, base, gate.command)
+    gate.reached()
+    steps = [("cat unique", None), ("touch a", "confirmed"), ("touch b", None)]
+    groups = [[pool.submit(client.sh, base, text, reuse=reuse) for _ in range(10)] for text, reuse in steps]
+    parked(client, 31)
+    gate.open()
+    assert list(map(executions, groups)) == [1, 2, 10]
 
 
 @pytest.mark.parametrize("seed", range(2))
