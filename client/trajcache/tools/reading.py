@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from trajcache.actions import EXEC_TOOL
 from trajcache.annotations import Annotations, Different, McpTool, Same, Tool
+from trajcache.edits import EDIT_TOOLS
 from trajcache.text.documents import check_keys, check_values, convert, parse, refuse, suggestion
 from trajcache.tools.arguments import argument_problem, placeholder
 from trajcache.tools.shipped import SHIPPED_TOOLS
@@ -35,6 +36,8 @@ def read_tools(data: bytes, source: str) -> dict[str, Tool]:
         where = _place(source, name)
         if not name or not name.isprintable():
             refuse(where, "", "a tool's name must be printable and not empty")
+        if name in EDIT_TOOLS:
+            refuse(where, "", "the name is reserved for the steps of recipes; give your tool another")
         if name == EXEC_TOOL and any(getattr(tool, field) for field in _HOW_IT_RUNS):
             refuse(where, "", "exec always runs the step's argv; give your tool another name")
         _check_parameters(tool, where)

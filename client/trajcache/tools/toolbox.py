@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from trajcache.actions import EXEC_TOOL, Action, Reuse
 from trajcache.annotations import Annotations, Claims, Parameter, Tool
+from trajcache.edits import EDIT_TOOLS, edit_of
 from trajcache.errors import InvalidInput
 from trajcache.hashing import Domain
 from trajcache.text.documents import read_bytes, refuse, suggestion
@@ -22,6 +23,7 @@ from trajcache.tools.volatile import Volatile
 # Linux's MAX_ARG_STRLEN, less the final NUL.
 MOST_WORD_BYTES = 128 * 1024 - 1
 _DEFINITION = Domain("tool definition")
+_EDITS = dict.fromkeys(EDIT_TOOLS, Tool(mutates=True, deterministic=True))
 
 
 class Invocation(Struct, frozen=True):
@@ -164,7 +166,10 @@ class Toolbox:
         self.tools = tools
         self.distrusted = distrusted
         self.claims = Claims(tools, distrusted)
-        self._prepared = {name: _Prepared(name, tool, name not in distrusted) for name, tool in tools.items()}
+        self._prepared = {
+            name: _Prepared(name, tool, name not in distrusted)
+            for name, tool in (dict(tools) | _EDITS).items()
+        }
         self.definitions = {name: prepared.definition for name, prepared in self._prepared.items()}
         self.volatile_digests = {name: prepared.volatile.digest for name, prepared in self._prepared.items()}
 
@@ -188,7 +193,9 @@ class Toolbox:
     def resolve(self, action: Action) -> Invocation:
         """Raises InvalidInput for an unknown tool, one that has no `run`, or bad arguments."""
         invocation = self._tool(action.tool).invoke(action)
-        if not invocation.argv:
+        if action.tool in EDIT_TOOLS:
+            edit_of(action)
+        elif not invocation.argv:
             raise InvalidInput(f"tool {action.tool!r} cannot be run here: its definition has no `run`")
         return invocation
 
