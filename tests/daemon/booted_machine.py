@@ -49,6 +49,13 @@ class SmallDisk:
                     while True:
                         os.posix_fallocate(file.fileno(), file.seek(0, os.SEEK_END), piece)
 
+    def cut_power(self) -> None:
+        """Go back to what has reached an ext4 disk. Nothing may be using it."""
+        image, copy = self.folder.with_name("image"), self.folder.with_name("copy")
+        subprocess.run(["cp", "--sparse=always", image, copy], check=True)
+        subprocess.run(["umount", "--lazy", self.folder], check=True)
+        subprocess.run(["mount", "-o", "loop", copy.rename(image), self.folder], check=True)
+
     def free(self) -> None:
         self._filler.unlink(missing_ok=True)
 

@@ -1,12 +1,12 @@
 """Each branch's writes into entropy regions. They are kept apart from the store, so that nothing can share them."""
 
-import os
 from pathlib import Path
 
 import msgspec
 
 from trajcache.errors import Damaged, LimitExceeded
 from trajcache.names import BranchId
+from trajcached.base.durable import replace_file
 from trajcached.tables.branches import Branch
 from trajfs.mounts import PrivateFiles
 
@@ -31,18 +31,7 @@ class PrivateFolder:
             ) from error
 
     def write(self, branch_id: BranchId, files: PrivateFiles) -> None:
-        """Durably, and all or nothing."""
-        draft = self._folder / f"{branch_id}.new"
         try:
-            with draft.open("wb") as file:
-                file.write(msgspec.msgpack.encode(files))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.rename(self._folder / branch_id)
-            folder = os.open(self._folder, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            replace_file(self._folder / branch_id, msgspec.msgpack.encode(files))
         except OSError as error:
             raise LimitExceeded(f"cannot write to {self._folder}: {error.strerror}") from error

@@ -47,7 +47,7 @@ class UserMount(Struct):
     """`state` is what the mount held at its last commit. `length` is how far its branch had got by then.
 
     `live` says that the last step left processes, and `secrets` is what those may have been given.
-    `steps` counts those that were reported since the last commit that succeeded.
+    `attempts` counts the commits that were asked for since the last one that succeeded.
     """
 
     path: Path
@@ -60,7 +60,7 @@ class UserMount(Struct):
     length: int
     chosen_here: bool
     fingerprint: bytes
-    steps: int = 0
+    attempts: int = 0
     live: bool = False
     secrets: frozenset[bytes] = frozenset()
 
@@ -120,8 +120,8 @@ class UserMounts:
     async def commit(self, path: Path, step: ExternalStep | None, tag: str = "") -> tuple[StateId, str]:
         """The stored state, and why a step will or will not be reused."""
         async with self._using(path) as mounted:
+            mounted.attempts += 1
             if step:
-                mounted.steps += 1
                 mounted.secrets |= set(step.call.secrets.values())
             self._admission.check()
             if mounted.branch and not (stuck := self._why_stuck(mounted)):
@@ -135,6 +135,11 @@ class UserMounts:
             if mounted.branch:
                 raise Refused(f"the files are stored as {state}, but branch {mounted.branch} {stuck}")
             return state, reason
+
+    async def note_bad_commit(self, path: Path) -> None:
+        """A commit was refused before it got here, so the mount holds more than its next step will write."""
+        async with self._using(path) as mounted:
+            mounted.attempts += 1
 
     async def unmount(self, path: Path, *, discard: bool) -> None:
         def close(mounted: UserMount) -> None:
@@ -237,14 +242,14 @@ class UserMounts:
             self._graph.hold(own.id)
             self._graph.let_go(mounted.state)
             mounted.state, mounted.private, mounted.start = own.id, snapshot.private, next_start
-            mounted.steps, mounted.fingerprint = 0, self._engine.fingerprint(own.id)
+            mounted.attempts, mounted.fingerprint = 0, self._engine.fingerprint(own.id)
             return rollout.head, outcome.reason if outcome and step else ""
 
         return await in_thread(record)
 
     @staticmethod
     def _miss(call: Call, mounted: UserMount) -> Judgement:
-        if mounted.steps > 1:
+        if mounted.attempts > 1:
             return MIXED
         live, private = mounted.live, bool(mounted.private)
         never = obstacle(call.policy, call.invocation, live=live, private=private)

@@ -6,7 +6,7 @@ from pathlib import Path
 import grpc
 
 from trajcache import wire
-from trajcache.errors import InvalidInput
+from trajcache.errors import InvalidInput, TrajCacheError
 from trajcache.v1 import trajcache_pb2 as pb
 from trajcached.operations.user_mounts import ExternalStep, UserMount
 from trajcached.rpc.messages import CallGroup, host_path, require_local
@@ -25,9 +25,14 @@ class MountCalls(CallGroup):
 
     def Commit(self, request: pb.CommitRequest, context: grpc.ServicerContext) -> pb.CommitResponse:
         path = self._mount_point(request.host_path, context)
-        if request.tag:
-            check_tag(request.tag)
-        step = self._external(request.step) if request.HasField("step") else None
+        try:
+            if request.tag:
+                check_tag(request.tag)
+            step = self._external(request.step) if request.HasField("step") else None
+        except TrajCacheError:
+            if path in self.parts.user_mounts.by_path:
+                self.caller(context).wait(lambda: self.parts.user_mounts.note_bad_commit(path))
+            raise
         state, reason = self.caller(context).wait(
             lambda: self.parts.user_mounts.commit(path, step, request.tag)
         )

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from trajcache.errors import Damaged
 from trajcache.names import StateId
 from trajcached.space.holdings import Holdings
 from trajcached.space.notes import Notes
@@ -14,6 +15,7 @@ from trajcached.space.pace import Pace
 from trajcached.space.receipts import output_refs
 from trajcached.space.soundness import Soundness
 from trajcached.space.survey import repeatability
+from trajcached.tables.branches import Branch
 from trajcached.tables.graph import StateRecord
 from trajcached.tables.ledger import Change, Table
 from trajfs import reach
@@ -163,6 +165,8 @@ class Fsck:
         for _, branch in self._rows(db.branches.changed, pace):
             if branch.record.released_ns is None and branch.record.expires_ns is None:
                 self._check_held(branch.record.head, f"branch {branch.record.id}")
+            if not branch.forgotten:
+                self._check_private(branch)
         for key, row in self._rows(db.branches.steps, pace):
             if (
                 row.step.execution_id.encode() not in index.executions
@@ -178,6 +182,18 @@ class Fsck:
         for other in others:
             for _ in self._rows(other, pace):
                 pass
+
+    def _check_private(self, branch: Branch) -> None:
+        branches, branch_id = self._db.branches, branch.record.id
+
+        def fix(change: Change) -> None:
+            branches.save(change, replace(branches.get(branch_id), has_private=False))
+
+        try:
+            self._db.rollouts.private_folder.read(branch)
+        except Damaged:
+            cause = f"what branch {branch_id} wrote into entropy regions is lost"
+            self._bad_row(branches.changed, branch_id.raw, cause, fix)
 
     def _check_held(self, state: StateId, holder: str) -> None:
         if state.raw in self._db.graph.states:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trajcache.errors import LimitExceeded
+from trajcached.base.durable import sync_folder
 
 _HEADER = struct.Struct("<II")
 _SWITCH_BYTES = 4 << 20
@@ -15,7 +16,7 @@ _SWITCH_BYTES = 4 << 20
 class Journal:
     """Two files that take turns, so that one can be emptied while the other is written.
 
-    An append outlives the process as soon as it returns. It is not synced: LMDB makes it outlive the machine.
+    An append outlives the process as soon as it returns, and the machine once it is synced or in LMDB.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -23,6 +24,7 @@ class Journal:
         self._active, self._spare = (os.open(path, os.O_RDWR | os.O_CREAT, 0o600) for path in self._paths)
         self._length = 0
         self._spare_is_empty = False
+        sync_folder(folder)
 
     def leftovers(self) -> Iterator[bytes]:
         """The whole records that an earlier process wrote, in no particular order."""
@@ -45,6 +47,17 @@ class Journal:
             raise LimitExceeded(f"cannot write to {self._paths[0].parent}: the disk is full")
         self._length += written
 
+    def files_in_use(self) -> tuple[int, ...]:
+        """What `sync` needs in order to cover every append so far. Call it between appends."""
+        return (self._active,) if self._spare_is_empty else (self._spare, self._active)
+
+    def sync(self, files: tuple[int, ...]) -> None:
+        try:
+            for file in files:
+                os.fdatasync(file)
+        except OSError as error:
+            raise LimitExceeded(f"cannot write to {self._paths[0].parent}: {error.strerror}") from error
+
     def switch_if_long(self) -> None:
         if self._length > _SWITCH_BYTES and self._spare_is_empty:
             self._active, self._spare, self._length = self._spare, self._active, 0
@@ -60,6 +73,8 @@ class Journal:
         self.empty_spare()
         os.ftruncate(self._active, 0)
         self._length = 0
+        # Records that followed a gap must not come back, once new ones have filled it.
+        self.sync((self._spare, self._active))
 
     def close(self) -> None:
         os.close(self._active)

@@ -1,8 +1,8 @@
 """The daemon's mutable tables, kept in the store's LMDB file.
 
 A change is journalled and visible at once, which takes microseconds and survives the death of the process.
-`flush` moves all changes so far into one LMDB transaction, after which they survive a power cut too.
-So hits never wait for the disk, and executed steps share their syncs.
+After `sync` it survives a power cut too. `flush` moves all changes so far into one LMDB transaction.
+So hits never wait for the disk, and executed steps share one short write.
 """
 
 import heapq
@@ -120,6 +120,7 @@ class Ledger:
         self._handles: dict[str, Any] = {}
         self.lock = threading.Lock()
         self._flush_lock = threading.Lock()
+        self._sync_lock = threading.Lock()
         self._pending: Writes = {}
         self._flushing: Writes = {}
         # The serial of each table's last change, so that a scan of a quiet table need not sift the others' writes.
@@ -128,7 +129,7 @@ class Ledger:
         self.meta: Table[Any] = self.table("meta", Any)
         self._serial: int = self.meta.get(_SERIAL[1]) or 0
         self.sequence: int = self.meta.get(_SEQUENCE[1]) or 0
-        self._flushed_serial = self._serial
+        self._flushed_serial = self._synced_serial = self._serial
         # While set, it is shown each change that lands, under the lock.
         self.observer: Callable[[Writes], None] | None = None
         self._recover()
@@ -201,8 +202,18 @@ class Ledger:
     def has_unflushed(self) -> bool:
         return bool(self._pending or self._flushing)
 
+    def sync(self) -> None:
+        """Make every finished change durable, in the cheapest way. Blocks on the disk."""
+        wanted = self._serial
+        with self._sync_lock:
+            if wanted > max(self._synced_serial, self._flushed_serial):
+                with self.lock:
+                    serial, files = self._serial, self._journal.files_in_use()
+                self._journal.sync(files)
+                self._synced_serial = serial
+
     def flush(self) -> None:
-        """Make every finished change durable. Blocks on the disk, so never call it on the trio thread."""
+        """Make every finished change durable in LMDB. Blocks on the disk, so never call it on the trio thread."""
         wanted = self._serial
         with self._flush_lock:
             if wanted <= self._flushed_serial:

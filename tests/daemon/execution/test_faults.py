@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.daemon.support import Gate, workspace
-from trajcache.errors import Damaged
+from trajcache.errors import Damaged, TrajCacheError
 
 
 @pytest.fixture
@@ -38,3 +38,30 @@ def test_a_failed_step_is_never_recorded_and_its_mount_goes_on(daemon, base):
     with pytest.raises(Damaged, match="filesystem failed"):
         branch.sh("cat bad")
     assert branch.sh("pgrep -c sleep").stdout == b"1\n"
+
+
+def test_a_read_is_not_blamed_for_what_a_failed_commit_left(start_daemon):
+    client = start_daemon().client()
+    read = {"tool": "read_file", "args": {"path": "unique"}, "runtime": "by hand"}
+    for failing in ({"tag": "no tag"}, {"runtime": "long" * 100}):
+        with client.mount(base := workspace(client)) as mount:
+            (mount.path / "note").write_text("from the first step")
+            with pytest.raises(TrajCacheError):
+                client.commit_step(mount.path, ["write"], **{"runtime": "by hand"} | failing, exit_code=0)
+            assert "could not be committed" in client.commit_step(mount.path, **read, exit_code=0).reason
+        assert not client.quarantine()
+        assert not client.lookup_step(base, **read, reuse="first")
+
+
+def test_fsck_finds_an_empty_private_file_and_the_branch_goes_on(daemon, client):
+    [branch] = client.branch(client.declare_entropy(workspace(client), {"id": "uuid"}))
+    branch.sh("echo mine >id; echo kept >file")
+    (daemon.store / "private" / branch.id).write_bytes(b"")
+    for use in (lambda: branch.sh("true"), lambda: client.mount(branch)):
+        with pytest.raises(Damaged, match="fsck --repair"):
+            use()
+    [problem] = client.space.fsck().problems
+    assert branch.id in problem.cause and not problem.repaired
+    client.space.fsck(repair=True)
+    assert client.space.fsck().is_clean
+    assert branch.sh("cat file; wc -c <id").stdout == b"kept\n37\n"

@@ -86,6 +86,26 @@ def test_a_mount_whose_server_died_can_still_be_committed(start_daemon, driver):
         assert [(again / name).read_text() for name in ("file", "note")] == ["kept", "unsaved"]
 
 
+def test_a_power_cut_loses_no_executed_step_and_no_private_write():
+    require_root()
+    require_programs("mkfs.ext4")
+    daemon = Daemon()
+    with small_disk("ext4", 128) as disk:
+        (disk.folder / "store").mkdir()
+        daemon.store.symlink_to(disk.folder / "store")
+        with daemon:
+            client = daemon.client()
+            [branch] = client.branch(client.declare_entropy(client.empty(), {"id": "uuid"}))
+            for command in ("echo one >file", "echo mine >id", "echo two >>file", "cat file"):
+                head = branch.sh(command).state
+            daemon.stop(signal.SIGKILL)
+            disk.cut_power()
+            daemon.start()
+            assert (branch.head(), len(branch.log())) == (head, 4)
+            assert branch.sh("cat file id").stdout == b"one\ntwo\nmine\n"
+            assert client.space.fsck().is_clean
+
+
 def test_a_commit_lands_with_its_tag(daemon):
     """Its mount then counts as saved, so a kill between the two would leave the writes with no name."""
     client = daemon.client()
