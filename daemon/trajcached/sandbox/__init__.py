@@ -8,7 +8,9 @@ spawns the command.
 
 from trajcached.sandbox.envelope import ENVELOPE_VERSION
 from trajcached.sandbox.pool import Sandboxes
+from trajcached.sandbox.process import Process
 from trajcached.sandbox.sandbox import Sandbox
 from trajcached.sandbox.steps import Command, Finish
+from trajcached.sandbox.streams import TerminalSize
 
-__all__ = ["ENVELOPE_VERSION", "Command", "Finish", "Sandbox", "Sandboxes"]
+__all__ = ["ENVELOPE_VERSION", "Command", "Finish", "Process", "Sandbox", "Sandboxes", "TerminalSize"]

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from trajcache.errors import InvalidInput, Refused, Unavailable
 from trajcache.history import Ending
@@ -19,12 +19,13 @@ from trajcached.sandbox.factory import is_rootless
 from trajcached.sandbox.inside import volatile, wire
 from trajcached.sandbox.inside.jobs import KILLED
 from trajcached.sandbox.link import KEEPER_GONE, KeeperLink
-from trajcached.sandbox.steps import Cap, Caps, Command, Finish
-from trajcached.sandbox.streams import Streams
-from trajcached.sandbox.supervision import Supervision
+from trajcached.sandbox.process import Process
+from trajcached.sandbox.steps import Cap, Caps, Command, Finish, exit_code_of
+from trajcached.sandbox.streams import Streams, TerminalSize
+from trajcached.sandbox.supervision import OnOutput, Supervision
 from trajfs.state import RootKind
 
-_TIMED_OUT = 124
+_CONNECT_SECONDS = 60
 
 
 class Sandbox:
@@ -60,7 +61,7 @@ class Sandbox:
     def run(
         self,
         command: Command,
-        on_output: Callable[[int, bytes], None],
+        on_output: OnOutput,
         written: Callable[[], int] | None = None,
         stops: Sequence[Stop] = (),
     ) -> Finish:
@@ -72,15 +73,61 @@ class Sandbox:
         """
         command.check()
         number = next(self._numbers)
-        with contextlib.ExitStack() as stack:
-            supervision = stack.enter_context(contextlib.closing(Supervision(command, on_output, written)))
+        with Streams.building() as streams:
+            streams.add_outputs(command.merge_stderr)
+            if command.stdin:
+                streams.add_input(held=False)
+            supervision = Supervision(command, streams)
+        with contextlib.closing(supervision), contextlib.ExitStack() as stack:
             for stop in stops:
                 stack.enter_context(stop.calling(supervision.cancel))
             stack.callback(self._forget, number)
-            finish = self._run(number, command, supervision)
+            finish = self._run(number, command, supervision, on_output, written)
         if supervision.failure:
             raise supervision.failure
         return finish
+
+    def start(self, command: Command, terminal: TerminalSize | None = None) -> Process:
+        """Start a command that runs beside later ones, which may change the network and the caps under it.
+
+        The caller follows it or lets go of it. Raises as `run` does, and Unavailable if the sandbox has died.
+        """
+        command.check()
+        number = next(self._numbers)
+        try:
+            with self.lock, Streams.building() as streams:
+                if not self._prepare(command.network, self._caps_for(command)):
+                    raise Refused("no process fits in so little memory")
+                if terminal:
+                    streams.add_terminal(self._volatile[b"/dev"], terminal)
+                    command = replace(command, env={b"TERM": b"xterm", **command.env})
+                else:
+                    streams.add_outputs(command.merge_stderr)
+                    streams.add_input(held=True)
+                self._overlapped |= set(self._running)
+                self._start(number, command, streams)
+                if refusal := self.link.ask("refusal", number)[0]:
+                    raise InvalidInput(refusal)
+                supervision = Supervision(command, streams, is_fed=True)
+        except KEEPER_GONE:
+            raise Unavailable("the sandbox died before the command could start") from None
+        return Process(supervision, lambda verb, *rest: self._tell(verb, number, *rest))
+
+    def connect(self, port: int) -> socket.socket:
+        """A TCP connection to the sandbox's loopback. Raises ConnectionRefusedError if nothing there takes it."""
+        for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+            with contextlib.suppress(EOFError, OSError), contextlib.ExitStack() as failed:
+                with self.lock:
+                    self._overlapped |= set(self._running)
+                    _, descriptors = self.link.ask("open_socket", int(family))
+                for descriptor in descriptors:
+                    connection = failed.enter_context(socket.socket(fileno=descriptor))
+                    connection.settimeout(_CONNECT_SECONDS)
+                    connection.connect((host, port))
+                    connection.settimeout(None)
+                    failed.pop_all()
+                    return connection
+        raise ConnectionRefusedError
 
     @property
     def has_network(self) -> bool:
@@ -186,7 +233,14 @@ class Sandbox:
             self.link.close()
             self._release()
 
-    def _run(self, number: int, command: Command, supervision: Supervision) -> Finish:
+    def _run(
+        self,
+        number: int,
+        command: Command,
+        supervision: Supervision,
+        on_output: OnOutput,
+        written: Callable[[], int] | None,
+    ) -> Finish:
         breaches = None
         try:
             with self.lock:
@@ -202,7 +256,7 @@ class Sandbox:
                 if command.network is not None:
                     self._setters.add(number)
                 self._start(number, command, supervision.streams)
-            report = supervision.follow(lambda: self._stop(number))
+            report = supervision.follow(on_output, lambda: self._tell("stop", number), written)
         except KEEPER_GONE:
             with self.lock:
                 self._kill_everything()
@@ -233,9 +287,9 @@ class Sandbox:
         self.link.send("start", number, request | streams.layout, descriptors=streams.passed)
         streams.close_theirs()
 
-    def _stop(self, number: int) -> None:
-        with self.lock:  # a frozen keeper could not answer in time
-            self.link.send("stop", number)
+    def _tell(self, *message: object) -> None:
+        with self.lock:  # so that a frozen keeper's delay is not held against it
+            self.link.send(*message)
 
     def _forget(self, number: int) -> None:
         with self.lock:
@@ -312,7 +366,7 @@ class Sandbox:
         return next((cap for cap, count in now.items() if before and count != before[cap]), "")
 
     def _cut_short(self, ending: Ending, reached: Cap = "", networked: bool = False) -> Finish:
-        exit_code = _TIMED_OUT if ending == "timeout" else KILLED
+        exit_code = exit_code_of(KILLED, ending)
         return Finish(exit_code, ending, networked, self._may_have_processes, 0, reached, "", self._last_pid)
 
     def _kill_everything(self) -> None:
@@ -321,13 +375,10 @@ class Sandbox:
 
 
 def _finish(report: dict[str, Any], imposed: Ending | None, reached: Cap) -> Finish:
-    exit_code, ending = report["exit_code"], imposed or "exited"
-    if imposed:
-        # A command that was cut short must not look like a success.
-        exit_code = _TIMED_OUT if imposed == "timeout" else exit_code or KILLED
-    elif report["fault"]:
+    exit_code, ending = exit_code_of(report["exit_code"], imposed), imposed or "exited"
+    if not imposed and report["fault"]:
         ending = reached or "fault"
-    elif reached == "memory" and exit_code == KILLED:
+    elif not imposed and reached == "memory" and exit_code == KILLED:
         ending = "memory"
     facts = (report["networked"], report["processes_left"], report["cpu_ns"])
     return Finish(exit_code, ending, *facts, reached, report["disturbed"], report["last_pid"])

@@ -8,8 +8,11 @@ from msgspec import Struct
 from trajcache.actions import Limits
 from trajcache.errors import InvalidInput
 from trajcache.history import Ending
+from trajcached.sandbox.inside.jobs import KILLED
 
 Cap = Literal["", "memory", "processes"]
+
+_TIMED_OUT = 124
 
 
 class Command(Struct, frozen=True):
@@ -72,3 +75,10 @@ class Finish(Struct, frozen=True):
     cap_reached: Cap = ""
     disturbed: str = ""
     last_pid: int = 0
+
+
+def exit_code_of(reported: int, imposed: Ending | None) -> int:
+    """A command that was cut short must not look like a success."""
+    if imposed == "timeout":
+        return _TIMED_OUT
+    return reported or KILLED if imposed else reported

@@ -1,9 +1,11 @@
 """The pipes, or the terminal, between the daemon and one command."""
 
+import contextlib
 import fcntl
 import os
 import struct
 import termios
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from trajcached.sandbox.inside import wire
@@ -29,6 +31,21 @@ class Streams:
         self.passed = [reporting]
         self.layout: dict[str, Any] = {"streams": [], "outputs": [], "held_input": [], "terminal": b""}
         self._theirs = [reporting]
+
+    @classmethod
+    @contextlib.contextmanager
+    def building(cls) -> Iterator["Streams"]:
+        """Closed if the block fails."""
+        streams = cls()
+        try:
+            yield streams
+        except BaseException:
+            streams.close()
+            raise
+
+    @property
+    def is_terminal(self) -> bool:
+        return bool(self.layout["terminal"])
 
     def add_outputs(self, merge_stderr: bool) -> None:
         for stream in (1,) if merge_stderr else (1, 2):

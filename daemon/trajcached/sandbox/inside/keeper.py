@@ -107,7 +107,7 @@ class Keeper:
         job.is_alone = not self._has_children
         self._jobs[number] = job
         self._events.register(job.reports, 0)
-        errors = streams[1] if streams else outputs[0]
+        errors = streams[1] if streams else request["terminal"]
         try:
             job.leader = self._spawn(request, streams, job.mark)
             self._has_children = True
@@ -123,6 +123,9 @@ class Keeper:
             job.end(KILLED)
         finally:
             wire.close_all(set(streams))
+
+    def on_refusal(self, number: int) -> None:
+        wire.send(self._channel, self._jobs[number].facts["refusal"])
 
     def on_stop(self, number: int) -> None:
         if job := self._jobs.get(number):
@@ -158,6 +161,13 @@ class Keeper:
         self._hand_over(
             None, [os.open(f"/proc/self/task/1/ns/{kind}", os.O_RDONLY) for kind in ("net", "user")]
         )
+
+    def on_open_socket(self, family: int) -> None:
+        try:
+            descriptors = [socket.socket(family).detach()]
+        except OSError:  # a kernel without IPv6
+            descriptors = []
+        self._hand_over(None, descriptors)
 
     def on_open_process(self) -> None:
         self._hand_over(None, [linux.open_process(1)])
@@ -196,9 +206,11 @@ class Keeper:
             if switch:
                 os.setgroups(users.ROOT.groups)
 
-    def _complain(self, errors: int, line: bytes) -> None:
+    def _complain(self, errors: int | bytes, line: bytes) -> None:
         with contextlib.suppress(OSError):
-            os.write(errors, line)
+            stream = os.dup(errors) if isinstance(errors, int) else os.open(errors, os.O_WRONLY | os.O_NOCTTY)
+            with open(stream, "wb") as file:
+                file.write(line)
 
     def _patience_ms(self) -> float | None:
         if any(job.is_ending() for job in self._jobs.values()):

@@ -108,8 +108,12 @@ def _mount_point(path: str, mode: int) -> os.stat_result:
     try:
         return os.lstat(path)
     except FileNotFoundError:
+        folder = os.path.dirname(path)
+        before = os.stat(folder)
         if stat.S_ISDIR(mode):
             os.mkdir(path, stat.S_IMODE(mode))
         else:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, stat.S_IMODE(mode)))
+        # No state keeps a mount point, so it must leave no trace.
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
         return os.lstat(path)
