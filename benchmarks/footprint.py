@@ -12,6 +12,7 @@ from benchmarks.harness import Row, verdict
 from tests.adapters import outside
 from tests.daemons import Daemon
 from trajcache import Client
+from trajcached.base.config import DaemonLimits
 from trajfs.store import Store
 
 
@@ -35,6 +36,9 @@ def _fill(client: Client) -> None:
     for _ in range(2):
         for branch in client.branch(base, 50_000):
             assert branch.sh("echo 1 >d7/note", reuse="first").ok
+    # Enough branches in use to fill the pool of kept mounts and sandboxes.
+    for branch in client.branch(base, DaemonLimits().idle_mounts + 1):
+        assert branch.sh("cat d7/file-7.txt >d8/note", reuse="never").ok
     with client.mount(base) as mount:
         assert len(os.listdir(mount.path / "d500")) == 1000
         time.sleep(1)
@@ -70,5 +74,5 @@ def rows() -> Iterator[Row]:
                 with suppress(OSError):  # a sandbox ended while it was being read
                     megabytes = max(megabytes, memory_bytes(daemon.process.pid) / 1e6)
             work.result()
-            label = f"Peak memory with 1,000,000 files and 100,000 branches of one step, {driver} driver"
+            label = f"Peak memory with 1,000,000 files, 100,000 branches and a full pool, {driver} driver"
             yield Row(label, f"{megabytes:.0f} MB", target=verdict("300 MB", megabytes <= 300))

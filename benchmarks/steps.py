@@ -1,4 +1,4 @@
-"""An executed step: mount, run, write one file, and commit durably."""
+"""An executed step on a branch in use: run, write one file, and commit durably."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,6 +9,9 @@ from tests.daemons import Daemon
 from trajcache import Branch
 
 _NUMBERS = itertools.count()
+_INSTALL = (
+    "for d in $(seq 500); do mkdir -p lib/$d; for f in $(seq 100); do echo $d $f >lib/$d/$f; done; done"
+)
 
 
 def _argv() -> list[str]:
@@ -54,7 +57,9 @@ def rows() -> Iterator[Row]:
             lambda: median(buildah_step, 2),
         )
         name = "buildah from, run and commit"
-        yield faster("Executed step", ours, name, theirs, 20)
+        yield faster("Executed step, on a branch in use", ours, name, theirs, 50)
+        new = median(lambda: step(client.branch(base)[0]), 20)
+        yield faster("Executed step, the first on a branch", new, name, theirs)
         yield faster("Executed step, the first on a base", first, name, theirs)
         yield faster("Executed step, fuse driver", fuse, name, theirs)
         shell = median(lambda: daemon.trajctl("exec", branch.id, "--", *_argv()), 9)
@@ -65,6 +70,11 @@ def rows() -> Iterator[Row]:
                 7, lambda: median(lambda: step(one), 20), lambda: median(lambda: step(other), 20)
             )
 
+        [installed] = client.branch(base)
+        assert installed.sh(_INSTALL).ok
+        after, before = against(installed, client.branch(base)[0])
+        yield within("Executed step after one that wrote 50,000 files", after, "near the base", before, 1.25)
+        client.release(installed)
         for number in range(1000):
             branch.exec(["sh", "-c", f"mkdir -p chain; echo {number} >chain/{number}"])
         deep, shallow = against(branch, client.branch(base)[0])
