@@ -56,6 +56,11 @@ class Recorder:
             self._waiting = call
             self.calls += 1
 
+    def correct(self, call: ModelCall) -> None:
+        """More has become known of the last call."""
+        with self._lock:
+            self._waiting = self._waiting and call
+
     def end_turn(self, last_step: int | None = None) -> None:
         """The last reply will cause no more steps."""
         with self._lock:

@@ -5,8 +5,8 @@ import os
 import re
 import threading
 from bisect import insort
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -21,7 +21,7 @@ from trajcache.client.forking import MOST_LABEL_BYTES
 from trajcache.client.options import ActionOptions
 from trajcache.client.realizing import load_recipe
 from trajcache.client.results import Description, Result
-from trajcache.connection import CancelScope
+from trajcache.connection import CancelScope, current_scope
 from trajcache.errors import InvalidInput, NotFound, Refused
 from trajcache.history import Owner
 from trajcache.recipe import Recipe
@@ -100,7 +100,7 @@ class Rollout:
         self._job, self._task = start.job or _as_label(job), start.task or _as_label(task)
         self.steps = 0
         self.agent_steps: list[int] = []
-        self._is_connected = True
+        self._connection, self._is_connected = threading.Lock(), True
         self._turn = threading.Lock()
         client = self.client = Client(start.address)
         try:
@@ -190,12 +190,22 @@ class Rollout:
             self.disconnect()
 
     def disconnect(self) -> None:
-        self._is_connected = False
-        self.client.close()
+        with self._connection:
+            self._is_connected = False
+            self.client.close()
 
-    def connected(self) -> AbstractContextManager[Client]:
-        """A client that works after `close` too: frameworks give their scores once the sandbox has gone."""
-        return nullcontext(self.client) if self._is_connected else Client(self._start.address)
+    @contextmanager
+    def connected(self) -> Iterator[Client]:
+        """A client whose calls outlast `close` and a cancelled task: frameworks report on a rollout late."""
+        scope = current_scope.set(None)
+        try:
+            with (
+                self._connection,
+                nullcontext(self.client) if self._is_connected else Client(self._start.address) as client,
+            ):
+                yield client
+        finally:
+            current_scope.reset(scope)
 
     def _set_up(self, folders: Sequence[str], setup: Sequence[str]) -> str:
         missing = [folder for folder in folders if not self._has(folder)]

@@ -3,13 +3,13 @@
 import json
 import math
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
 from inspect_ai.event import ModelEvent
 from inspect_ai.hooks import Hooks, SampleEnd, SampleEvent, SampleInit, TaskEnd, TaskStart, hooks
-from inspect_ai.log import EvalSpec
+from inspect_ai.log import EvalSpec, transcript
 from inspect_ai.model import ChatMessage
 from inspect_ai.scorer import CORRECT, INCORRECT, NOANSWER, PARTIAL, value_to_float
 from inspect_ai.tool import ToolInfo
@@ -21,6 +21,7 @@ from trajcache.messages import Message, json_value, tool_call, tool_calls_of
 
 SOURCE = "trajcache"
 _WORDS_FOR_NUMBERS = (CORRECT, INCORRECT, NOANSWER, PARTIAL, "yes", "no", "true", "false")
+_ATTACHED = "attachment://"
 _DECODING = {"temperature", "top_p", "top_k", "max_tokens", "seed", "reasoning_effort", "reasoning_tokens"}
 
 
@@ -33,6 +34,8 @@ class SampleRecording:
     task: str
     recorder: Recorder | None = None
     steps: int = 0
+    # The last step before each model event, by the event's id.
+    turns: dict[str, int] = field(default_factory=dict)
 
     def begin(self, rollout: Rollout) -> None:
         """An attempt after an error has a rollout of its own."""
@@ -69,8 +72,14 @@ class Recording(Hooks):
             return
         if event.event == "info" and event.source == SOURCE:
             sample.steps = max(sample.steps, int(event.data["point"].partition("@")[2]))
-        elif event.event == "model" and event.origin == "agent" and (call := _call(event, sample.steps)):
-            await in_thread(lambda: recorder.answered(call))
+        elif event.event == "model" and event.origin == "agent":
+            # An event is delivered again whenever Inspect updates it, as when it adds the raw answer.
+            call = _call(event, sample.turns.get(event.uuid, sample.steps))
+            if call and event.uuid not in sample.turns:
+                sample.turns[event.uuid] = call.after
+                await in_thread(lambda: recorder.answered(call))
+            elif call and event.uuid == next(reversed(sample.turns)):
+                await in_thread(lambda: recorder.correct(call))
 
     async def on_sample_end(self, data: SampleEnd) -> None:
         if (sample := self._samples.pop(data.sample_id, None)) and (recorder := sample.recorder):
@@ -129,11 +138,16 @@ def _arguments_in(response: Any) -> dict[str, str]:
     """Each call's own text, where Inspect has kept a chat completion."""
     choices = response.get("choices") if isinstance(response, dict) else None
     calls = tool_calls_of(choices[0].get("message") or {}) if choices else []
-    return {
-        call.get("id"): text
-        for call in calls
-        if isinstance(text := call["function"].get("arguments"), str) and not text.startswith("attachment://")
+    written = {call.get("id", ""): call["function"].get("arguments") for call in calls}
+    # A long text has been moved out of the event.
+    texts = {
+        name: transcript().attachments.get(text.removeprefix(_ATTACHED))
+        if text.startswith(_ATTACHED)
+        else text
+        for name, text in written.items()
+        if isinstance(text, str)
     }
+    return {name: text for name, text in texts.items() if text is not None}
 
 
 def _message(message: ChatMessage) -> Message:
