@@ -28,7 +28,7 @@ from trajcache.v1 import trajcache_pb2 as pb
 from trajcache.v1 import trajcache_pb2_grpc
 
 EMPTY_CALL = "empty unary grpcio call"
-_CHAIN = [["sh", "-c", f"echo {number} | tee f"] for number in range(100)]
+_CHAIN = [["sh", "-c", f"cd /tmp && echo {number} | grep -n {number} | head -5"] for number in range(100)]
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -54,12 +54,10 @@ def _empty_call() -> Iterator[Work]:
 
 
 def _record(client: Client) -> tuple[str, list[str]]:
-    """A base whose chain of steps is confirmed, and the names of 1,000 realized recipes."""
+    """A base whose plain commands have been recorded, and the names of 1,000 realized recipes."""
     base = client.empty()
-    for branch in client.branch(base, 2):
-        time.sleep(1)
-        for argv in _CHAIN:
-            branch.exec(argv)
+    for argv in _CHAIN:
+        client.exec(base, argv)
     recipes = ({"base": base, "reuse": "first", "steps": [{"argv": ["touch", str(n)]}]} for n in range(1000))
     return base, [client.realize(recipe).name for recipe in recipes]
 

@@ -69,12 +69,18 @@ def demo(client: Client) -> None:
     expect(executions(client) == runs, "the daemon's events show that no process started")
 
     branches = timed(f"Fork {len(FIXES)} branches", lambda: client.branch(ready, n=len(FIXES)))
+    reads = timed(
+        "Search the source in each", lambda: [branch.sh("grep -n board *.py") for branch in branches]
+    )
+    hits = [read.status for read in reads].count("hit")
+    expect(hits == len(FIXES) - 1, f"a plain read ran once, and was a hit {hits} times")
     with ThreadPoolExecutor(len(FIXES)) as pool:
         results = timed("Edit and test each, side by side", lambda: list(pool.map(attempt, branches, FIXES)))
     for branch, fix, result in zip(branches, FIXES, results, strict=True):
         print(f"    {'pass' if result.ok else 'fail'}  {branch.id}  tiles = {fix}")
     passed = [branch for branch, result in zip(branches, results, strict=True) if result.ok]
     expect(len({result.content for result in results}) == len(FIXES), "each branch has a state of its own")
+    expect(all(result.status == "executed" for result in results), "tests are not plain, so all of them ran")
     expect(0 < len(passed) < len(FIXES), f"{len(passed)} of the {len(FIXES)} fixes pass")
 
     with timed("Mount the first that passed", lambda: client.mount(passed[0])) as mount:

@@ -55,11 +55,14 @@ def test_a_step_runs_once_and_gives_the_content_of_the_daemons_own(client, folde
     assert (again.status, again.state, again.stdout) == ("hit", first.state, b"out\n")
 
 
-def test_only_an_offline_backend_is_reused_by_default(client, folders, base):
+def test_only_an_offline_backend_is_confirmed(client, folders, base):
     service, statuses = ServiceBackend(), []
     for _ in range(3):
         statuses.append(
-            [run_step(client, backend, base, ["cp", "src/a", "b"]).status for backend in (service, folders)]
+            [
+                run_step(client, backend, base, ["cp", "src/a", "b"], reuse="confirmed").status
+                for backend in (service, folders)
+            ]
         )
         next_second()
     assert statuses == [["executed"] * 2, ["executed"] * 2, ["hit", "executed"]]

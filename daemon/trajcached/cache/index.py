@@ -192,7 +192,7 @@ class Index:
             under = (known.diverged_under if known.divergence else volatile) if may_clear else b""
             evidence = replace(evidence, divergence=report, diverged_under=under)
             if not known.divergence:
-                self._announce_divergence(change, call, execution, report)
+                self._announce_divergence(change, call, execution, contradicted, report)
         elif rival := self._foreign_rival(known, assessment):
             # It stands only while that store is trusted, and so quarantines no tool.
             finding, report = "diverged", reports.get(rival.outcome, _DIFFERED)
@@ -224,11 +224,18 @@ class Index:
         return next((variant for variant in foreign if variant.outcome not in agreeing), None)
 
     def _announce_divergence(
-        self, change: Change, call: Call, execution: Execution, report: tuple[str, ...]
+        self, change: Change, call: Call, execution: Execution, rival: Variant, report: tuple[str, ...]
     ) -> None:
         step = comparison.summary(call.action)
         self._events.emit(change, "diverged", step=step, parent=execution.parent, report="; ".join(report))
-        if call.invocation.deterministic:
+        earlier = self.executions.get(rival.execution_id.encode())
+        # The order of a listing is the mount's doing, and no fault of the tool.
+        may_be_the_mounts = (
+            earlier is not None
+            and earlier.arrangement != execution.arrangement
+            and (earlier.state.content, earlier.exit_code) == (execution.state.content, execution.exit_code)
+        )
+        if call.invocation.deterministic and not may_be_the_mounts:
             claim = (
                 f"it is declared deterministic, but two runs of {step} on {execution.parent[:12]} differed"
             )

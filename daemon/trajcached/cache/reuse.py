@@ -353,7 +353,9 @@ def with_run(
     own = tuple(variant for variant in evidence.variants if not variant.origin)
     same = next((variant for variant in own if variant.outcome == run.outcome), None)
     others = tuple(variant for variant in own if variant is not same)
-    contradicted = next((variant for variant in others if arrangement in variant.arrangements), None)
+    contradicted = next(
+        (each for each in others if arrangement in each.arrangements or each.plain_runs), None
+    )
     if same is None:
         variants = (*others, run)
         if len(variants) > _MOST_VARIANTS:
@@ -394,7 +396,8 @@ def variant_of(
         execution.id,
         execution.state,
         outcome,
-        (execution.arrangement,),
+        # Each kept mount has a past of its own. If that excused a difference, no flaky step would be caught.
+        (execution.arrangement.partition("+kept")[0],),
         (witness,),
         execution.networked,
         wrote_entropy,

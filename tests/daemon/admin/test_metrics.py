@@ -55,7 +55,7 @@ def test_stats_and_metrics_tell_what_happened_even_after_a_kill(start_daemon):
 
     stats = client.admin.stats()
     assert (stats.hits, stats.misses, stats.divergences) == (3, 4, 1)
-    assert stats.miss_reasons == {"new": 2, "never": 1, "unconfirmed": 1}
+    assert stats.miss_reasons == {"new": 1, "never": 1, "not plain": 2}
     assert stats.saved_seconds == pytest.approx(sum(hit.duration for hit in hits))
     assert stats.executed_seconds == pytest.approx(sum(miss.duration for miss in misses))
     assert (stats.live_branches, stats.mounts, stats.running_steps, stats.queued_steps) == (1, 1, 0, 0)

@@ -24,7 +24,8 @@ def test_only_a_step_that_sent_a_packet_needs_first_or_a_deterministic_tool(clie
     unused, used = zip(
         *thrice(
             lambda: [
-                client.sh(base, command, network=True, reuse="confirmed") for command in ("id -u", FETCH)
+                client.sh(base, command, network=True, reuse="confirmed")
+                for command in ("env echo hello", FETCH)
             ]
         ),
         strict=True,

@@ -79,6 +79,13 @@ def test_no_policy_records_a_step_that_met_a_cap_and_went_on(client):
     assert "cap on memory" in results[1].reason
 
 
+def test_runs_on_mounts_with_different_pasts_can_diverge(client):
+    [branch] = client.branch(workspace(client, ROLL), reuse="confirmed")
+    state = branch.sh("touch f").state
+    branch.sh("./roll")
+    assert "have differed" in client.sh(state, "./roll", reuse="confirmed").reason
+
+
 def test_a_timer_that_did_not_go_off_is_no_obstacle(client):
     base = workspace(client)
     assert thrice(lambda: client.sh(base, "timeout -k 0.001 5m touch f", reuse="confirmed"))[2].status == HIT

@@ -69,7 +69,7 @@ def test_safe_takes_one_plain_run_of_today_and_nothing_else():
     assert cause(after(run(plain_runs=1)), "safe") == "plain"
     assert cause(after(run(plain_runs=1)), "safe", second=TOMORROW) == "lapsed"
     assert cause(after(run(plain_runs=2)), "safe") == "unconfirmed"
-    assert cause(after(run(plain_runs=1), run(b"b")), "safe") == "diverged"
+    assert cause(after(run(plain_runs=1), run(b"b", arrangement="overlay")), "safe") == "diverged"
 
 
 def test_what_the_first_release_confirmed_counts_only_with_a_run_that_was_checked():

@@ -119,8 +119,8 @@ def test_touch_alone_is_a_change_of_stamp(each_driver):
 def test_two_spellings_of_one_edit_converge(each_driver):
     client = each_driver.client()
     base = workspace(client, {"f": "old\n"})
-    one = client.sh(base, "sleep 0.02; echo new >f").state
-    assert client.sh(base, "sed -i s/old/new/ f").state == one
+    one = client.sh(base, "sleep 0.02; echo new >f", reuse="first").state
+    assert client.sh(base, "sed -i s/old/new/ f", reuse="first").state == one
     assert client.write_file(base, "f", "new\n").state == one
 
 
@@ -136,7 +136,7 @@ def test_two_spellings_of_one_edit_converge(each_driver):
 def test_a_state_is_not_adopted_when_its_times_mean_something_else(each_driver, first, second):
     client = each_driver.client()
     base = workspace(client, {"a": "", "b": ""})
-    one, other = client.sh(base, first).state, client.sh(base, second).state
+    one, other = (client.sh(base, command, reuse="first").state for command in (first, second))
     assert one.content == other.content
     assert one != other
 
