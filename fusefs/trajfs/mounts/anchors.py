@@ -1,6 +1,8 @@
-"""Anchors: plain copies of states that are mounted often, on which they and their descendants run at disk speed."""
+"""Anchors: plain copies of states that are used often, on which they and their descendants run at disk speed.
 
-import heapq
+An anchor holds only its difference from the anchor that it lies on, so many tasks share one copy of their base.
+"""
+
 import os
 import sys
 import threading
@@ -8,59 +10,46 @@ import time
 import uuid
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from trajcache.errors import TrajCacheError
-from trajfs import diff
-from trajfs.mounts import plain
+from trajfs.mounts import anchor_files, gaps
+from trajfs.mounts.anchor_files import Anchor
 from trajfs.mounts.children import Child, log
 from trajfs.mounts.janitor import Janitor
-from trajfs.mounts.protocol import encode
-from trajfs.objects import CHUNK_BYTES, Entry, Listing
+from trajfs.objects import Listing
 from trajfs.state import State
-from trajfs.store import Reader, Store
+from trajfs.store import Store
 
-MOUNTS_BEFORE_ANCHOR = 3
+USES_BEFORE_ANCHOR = 3
 # A state from a remote gets its chunks as they are read, and an anchor needs them all.
-MOUNTS_BEFORE_DOWNLOAD = 64
-# In weight: one for each entry and one for each chunk. A lighter state is quick enough on FUSE.
+USES_BEFORE_DOWNLOAD = 64
+# In weight. A lighter state is quick enough on FUSE, and a lighter difference is quick to copy for one mount.
 LIGHTEST_ANCHOR = 256
-LIGHTEST_GAP = 2048
+LIGHTEST_GAP = 1024
 
-_MOUNTS_BETWEEN_REVIEWS = 16
+_USES_BETWEEN_REVIEWS = 16
 _REMEMBERED_STATES = 32768
-_CANDIDATES = 16
+_CANDIDATES, _DEEPEST_CHAIN, _LONGEST_ANCESTRY = 8, 6, 16
 _QUICK_LOOK, _CLOSE_LOOK = 8, 2048
 _SECONDS_AFTER_FAILURE, _SECONDS_AFTER_EVICTION = 600, 60
 _DRAFT = ".draft"
 
 
 @dataclass(eq=False)
-class Anchor:
-    folder: Path
-    state: State
-    users: int = 0
-
-    @property
-    def disk_bytes(self) -> int:
-        return _disk_bytes(self.state)
-
-
-@dataclass(eq=False)
 class Line:
-    """States that descend from one another. They keep to one anchor, so git sees the same inodes in each."""
+    """States of about one weight that descend from one another. Without an anchor, they use their `parent`'s."""
 
-    anchor: Anchor | None
-    mounts: int = 0
+    weight: int
+    parent: "Line | None" = None
+    anchor: Anchor | None = None
+    uses: int = 0
     reviewing: bool = False
     retry_at: float = 0
-
-    def is_due(self) -> bool:
-        turn = self.mounts % _MOUNTS_BETWEEN_REVIEWS == MOUNTS_BEFORE_ANCHOR
-        return turn and not self.reviewing and time.monotonic() >= self.retry_at
 
 
 class Anchors:
@@ -71,68 +60,89 @@ class Anchors:
         self._janitor = janitor
         self._lock = threading.Lock()
         self._lines: OrderedDict[bytes, Line] = OrderedDict()
-        # The least recently used comes first.
-        self._anchors: OrderedDict[Anchor, None] = OrderedDict()
+        # By the key of their state. The least recently used comes first.
+        self._anchors: OrderedDict[bytes, Anchor] = OrderedDict()
         self._reviewer = ThreadPoolExecutor(1, "anchors")
-        self._building: tuple[State, Child] | None = None
+        self._building: tuple[anchor_files.Record, Child] | None = None
         self._closed = False
         folder.mkdir(exist_ok=True)
+        loaded: dict[str, Anchor] = {}
         for path in sorted(folder.iterdir(), key=os.path.getmtime):
-            if path.suffix == _DRAFT:
+            with suppress(OSError, msgspec.DecodeError):
+                if path.suffix != _DRAFT:
+                    anchor_files.load(path, loaded)
+            if path.name not in loaded:
                 janitor.discard(path)
-            else:
-                state = msgspec.msgpack.decode((path / plain.STATE_FILE).read_bytes(), type=State)
-                self._anchors[Anchor(path, state)] = None
+        for anchor in loaded.values():
+            self._add(anchor)
 
-    def acquire(self, state: State) -> tuple[Line, Anchor | None]:
-        """The anchor to mount this state on, if one is ready. The caller releases it."""
+    def line_of(self, state: State) -> Line:
         with self._lock:
             line = self._lines.get(_key(state))
-        line = line or Line(self._nearest(state, _QUICK_LOOK))
+        line = line or Line(gaps.weight(state.tree.root), anchor=self._nearest(state, None, _QUICK_LOOK))
         with self._lock:
-            if line.anchor and line.anchor not in self._anchors:
-                line.anchor, line.mounts = None, 0
-                line.retry_at = time.monotonic() + _SECONDS_AFTER_EVICTION
-            line.mounts += 1
-            if line.is_due() and not self._closed and _weight(state.tree.root) >= LIGHTEST_ANCHOR:
-                if line.anchor:
-                    # Relatives may have grown another way, so a better anchor is for descendants alone.
-                    line = Line(line.anchor, line.mounts)
+            return self._remember(state, line)
+
+    def inherit(self, state: State, line: Line) -> Line:
+        """The line of a state that was made from one in this line."""
+        weight = gaps.weight(state.tree.root)
+        with self._lock:
+            return self._remember(
+                state, Line(weight, line) if abs(weight - line.weight) > LIGHTEST_GAP else line
+            )
+
+    def count_use(self, state: State, line: Line) -> None:
+        """A state that is used often gets an anchor, unless one nearly holds it."""
+        with self._lock:
+            line.uses += 1
+            turn = line.uses % _USES_BETWEEN_REVIEWS == USES_BEFORE_ANCHOR
+            is_due = turn and not line.reviewing and time.monotonic() >= line.retry_at
+            if is_due and not self._closed and gaps.weight(state.tree.root) >= LIGHTEST_ANCHOR:
                 line.reviewing = True
                 self._reviewer.submit(self._review, state, line)
-            self._remember(state, line)
-            if line.anchor:
-                line.anchor.users += 1
-                self._anchors.move_to_end(line.anchor)
-            return line, line.anchor
+
+    def best(self, state: State, line: Line) -> Anchor | None:
+        with self._lock:
+            return self._best(state, line)
+
+    def acquire(self, state: State, line: Line) -> Anchor | None:
+        """The anchor to mount this state on, if one is ready. The caller releases it."""
+        with self._lock:
+            if anchor := self._best(state, line):
+                anchor.users += 1
+                for each in anchor.chain():
+                    self._anchors.move_to_end(_key(each.state))
+            return anchor
 
     def release(self, anchor: Anchor) -> None:
         with self._lock:
             anchor.users -= 1
 
-    def inherit(self, parent: State, state: State, line: Line) -> None:
-        if _weight(state.tree.root) - _weight(parent.tree.root) > LIGHTEST_GAP:
-            line = Line(line.anchor)
-        with self._lock:
-            self._remember(state, self._lines.get(_key(state), line))
+    def lacks_at_most(self, state: State, anchor: Anchor | None, most: int) -> bool:
+        return (
+            gaps.gap(
+                self._store, state.tree.root, anchor.state.tree.root if anchor else None, _CLOSE_LOOK, most
+            )
+            <= most
+        )
 
     def states(self) -> list[State]:
-        with self._lock:
-            return [anchor.state for anchor in self._anchors] + (
-                [self._building[0]] if self._building else []
-            )
+        return [record.state for record in self._records()]
 
     def disk_bytes(self) -> int:
-        return sum(map(_disk_bytes, self.states()))
+        return sum(record.disk_bytes for record in self._records())
 
     def evict(self, bytes_wanted: int) -> int:
         freed = 0
         with self._lock:
-            for anchor in list(self._anchors):
-                if freed < bytes_wanted and not anchor.users:
-                    del self._anchors[anchor]
-                    self._janitor.discard(anchor.folder)
-                    freed += anchor.disk_bytes
+            for _ in range(_DEEPEST_CHAIN):
+                for key, anchor in list(self._anchors.items()):
+                    if freed < bytes_wanted and not anchor.users:
+                        del self._anchors[key]
+                        self._janitor.discard(anchor.folder)
+                        freed += anchor.record.disk_bytes
+                        if anchor.parent:
+                            anchor.parent.users -= 1
         return freed
 
     def close(self) -> None:
@@ -142,98 +152,141 @@ class Anchors:
                 self._building[1].process.kill()
         self._reviewer.shutdown(cancel_futures=True)
 
-    def _remember(self, state: State, line: Line) -> None:
+    def _records(self) -> list[anchor_files.Record]:
+        with self._lock:
+            ready = [anchor.record for anchor in self._anchors.values()]
+            return [*ready, self._building[0]] if self._building else ready
+
+    def _add(self, anchor: Anchor) -> None:
+        self._anchors[_key(anchor.state)] = anchor
+        if anchor.parent:
+            anchor.parent.users += 1
+        if not anchor_files.is_durable(anchor.folder):
+            threading.Thread(target=_make_durable, args=(anchor.folder,), daemon=True).start()
+
+    def _is_live(self, anchor: Anchor) -> bool:
+        return self._anchors.get(_key(anchor.state)) is anchor
+
+    def _best(self, state: State, line: Line) -> Anchor | None:
+        if exact := self._anchors.get(_key(state)):
+            return exact
+        ancestor: Line | None = line
+        for _ in range(_LONGEST_ANCESTRY):
+            if ancestor is None:
+                break
+            if ancestor.anchor and self._is_live(ancestor.anchor):
+                return ancestor.anchor
+            if ancestor.anchor:
+                ancestor.anchor, ancestor.uses = None, 0
+                ancestor.retry_at = time.monotonic() + _SECONDS_AFTER_EVICTION
+            ancestor = ancestor.parent
+        return None
+
+    def _remember(self, state: State, line: Line) -> Line:
         key = _key(state)
-        self._lines[key] = line
+        line = self._lines.setdefault(key, line)
         self._lines.move_to_end(key)
         if len(self._lines) > _REMEMBERED_STATES:
             self._lines.popitem(last=False)
+        return line
 
-    def _nearest(self, state: State, effort: int) -> Anchor | None:
-        """The anchor that holds most of the state, if one holds half."""
-        root = state.tree.root
-        whole = _weight(root)
+    def _nearest(self, state: State, present: Anchor | None, effort: int) -> Anchor | None:
+        """The anchor that lacks least of the state. Unless it is `present` or beneath that, it holds half."""
+        whole = gaps.weight(state.tree.root)
         with self._lock:
-            anchors = [anchor for anchor in reversed(self._anchors) if anchor.state.shown == state.shown]
-        anchors.sort(key=lambda anchor: abs(_weight(anchor.state.tree.root) - whole))
-        best, best_gap = None, whole // 2
-        for anchor in anchors[:_CANDIDATES] if whole >= LIGHTEST_ANCHOR else ():
-            if best_gap and (found := _gap(self._store, root, anchor.state.tree.root, effort)) < best_gap:
-                best, best_gap = anchor, found
+            if exact := self._anchors.get(_key(state)):
+                return exact
+            anchors = [
+                anchor for anchor in reversed(self._anchors.values()) if anchor.state.shown == state.shown
+            ]
+        if whole < LIGHTEST_ANCHOR:
+            return None
+        bases = [anchor for anchor in anchors if anchor.parent is None][:_CANDIDATES]
+        anchors.sort(key=lambda anchor: abs(gaps.weight(anchor.state.tree.root) - whole))
+        own = present.chain() if present else []
+        best, best_gap = None, whole - LIGHTEST_ANCHOR + 1
+        for anchor in dict.fromkeys([*own[::-1], *bases, *anchors[:_CANDIDATES]]):
+            # Another layer has to be worth its lookups.
+            limit = best_gap - best_gap // 8 if best else best_gap if anchor in own else whole // 2
+            if gaps.weight(anchor.state.tree.root) + limit > whole:
+                found = gaps.gap(self._store, state.tree.root, anchor.state.tree.root, effort, limit)
+                if found < limit:
+                    best, best_gap = anchor, found
         return best
 
     def _serves(self, anchor: Anchor | None, state: State) -> bool:
-        root = state.tree.root
-        allowed = max(LIGHTEST_GAP, _weight(root) // 10)
-        return anchor is not None and _gap(self._store, root, anchor.state.tree.root, _CLOSE_LOOK) <= allowed
+        return anchor is not None and self.lacks_at_most(state, anchor, LIGHTEST_GAP)
 
     def _review(self, state: State, line: Line) -> None:
         try:
-            if self._serves(line.anchor, state):
+            present = self.best(state, line)
+            if self._serves(present, state):
                 return
-            anchor = self._nearest(state, _CLOSE_LOOK)
+            anchor = self._nearest(state, present, _CLOSE_LOOK)
             if not self._serves(anchor, state):
-                anchor = self._build(state, line)
+                anchor = self._build(state, anchor, line) or anchor
             with self._lock:
-                line.anchor = anchor or line.anchor
+                if line.anchor is None:
+                    line.anchor = anchor
+                elif anchor not in (None, line.anchor):
+                    # Relatives may have changed in other ways, so this one is for descendants alone.
+                    self._lines[_key(state)] = Line(gaps.weight(state.tree.root), line, anchor)
         except (OSError, TrajCacheError) as error:
             log.warning("no anchor was built: %s", error)
         finally:
             line.reviewing = False
 
-    def _build(self, state: State, line: Line) -> Anchor | None:
-        disk = os.statvfs(self._folder)
-        if _disk_bytes(state) > min(self.most_bytes, disk.f_bavail * disk.f_frsize // 4):
-            return None
-        fetch = ["fetch"] if line.mounts >= MOUNTS_BEFORE_DOWNLOAD or not self._store.fetch_missing else []
-        draft = self._folder / f"{uuid.uuid4().hex[:16]}{_DRAFT}"
-        draft.mkdir()
-        try:
-            (draft / plain.STATE_FILE).write_bytes(encode(state))
-            with self._lock:
-                if self._closed:
-                    return None
-                builder = Child(self._store, "trajfs.mounts.build_anchor", [str(draft), *fetch])
-                self._building = state, builder
-            if status := builder.wait():
-                if status != plain.INCOMPLETE:
-                    line.retry_at = time.monotonic() + _SECONDS_AFTER_FAILURE
+    def _build(self, state: State, parent: Anchor | None, line: Line) -> Anchor | None:
+        if parent and len(chain := parent.chain()) >= _DEEPEST_CHAIN:
+            parent = chain[_DEEPEST_CHAIN // 2]
+        with self._lock:
+            if _key(state) in self._anchors or (parent and not self._is_live(parent)):
                 return None
-            anchor = Anchor(draft.rename(draft.with_suffix("")), state)
+            if parent:
+                parent.users += 1
+        draft = self._folder / f"{uuid.uuid4().hex[:16]}{_DRAFT}"
+        try:
+            disk = os.statvfs(self._folder)
+            disk_bytes = gaps.disk_bytes(
+                self._store, state.tree.root, parent.state.tree.root if parent else None
+            )
+            beneath_bytes = sum(each.record.disk_bytes for each in parent.chain()) if parent else 0
+            if disk_bytes > min(self.most_bytes - beneath_bytes, disk.f_bavail * disk.f_frsize // 4):
+                return None
+            anchor_files.begin(draft, state, parent, disk_bytes)
+            if not self._fill(draft, line):
+                return None
+            loaded = {parent.folder.name: parent} if parent else {}
+            anchor = anchor_files.load(draft.rename(draft.with_suffix("")), loaded)
             with self._lock:
-                self._anchors[anchor] = None
+                self._add(anchor)
+                self._building = None
             return anchor
         finally:
             self._building = None
+            if parent:
+                self.release(parent)
             if draft.exists():
                 self._janitor.discard(draft)
 
+    def _fill(self, draft: Path, line: Line) -> bool:
+        fetch = ["fetch"] if line.uses >= USES_BEFORE_DOWNLOAD or not self._store.fetch_missing else []
+        with self._lock:
+            if self._closed:
+                return False
+            builder = Child(self._store, "trajfs.mounts.build_anchor", [str(draft), *fetch])
+            self._building = anchor_files.read_record(draft), builder
+        status = builder.wait()
+        if status not in (0, anchor_files.INCOMPLETE):
+            line.retry_at = time.monotonic() + _SECONDS_AFTER_FAILURE
+        return status == 0
+
 
 def _key(state: State) -> bytes:
-    return (state.tree.root.listing or Listing()).node
+    return (state.tree.root.listing or Listing()).node + state.tree.links + state.shown
 
 
-def _weight(entry: Entry) -> int:
-    body = entry.blob or entry.listing
-    held_chunks = max(0, body.size // CHUNK_BYTES - body.holes) if body else 0
-    return 1 + held_chunks + (entry.listing.entries if entry.listing else 0)
-
-
-def _disk_bytes(state: State) -> int:
-    listing = state.tree.root.listing or Listing()
-    return max(0, listing.size - listing.holes * CHUNK_BYTES) + listing.entries * 3072
-
-
-def _gap(reader: Reader, root: Entry, anchor_root: Entry, effort: int) -> int:
-    """At most this much of the tree is not in the anchor. Compares `effort` directories, the heaviest first."""
-    known, order = 0, 0
-    pending = [(-_weight(root), (order, b""), root.listing or Listing(), anchor_root.listing or Listing())]
-    while pending and order < effort:
-        _, _, ours, theirs = heapq.heappop(pending)
-        order += 1
-        for name, old, new in diff.changed_names(reader, theirs, ours):
-            if new and new.listing and old and old.listing:
-                heapq.heappush(pending, (-_weight(new), (order, name), new.listing, old.listing))
-            elif new:
-                known += _weight(new)
-    return known - sum(item[0] for item in pending)
+def _make_durable(folder: Path) -> None:
+    # It may have been evicted meanwhile.
+    with suppress(OSError):
+        anchor_files.make_durable(folder)

@@ -1,35 +1,44 @@
 """The process that fills an anchor's folder with the state that it names."""
 
-import os
 import sys
 from pathlib import Path
 
-import msgspec
-
 from trajcache.errors import TrajCacheError
-from trajfs.mounts import kernel, plain
+from trajfs.mounts import anchor_files, git_layers, plain
 from trajfs.mounts.children import begin_child
 from trajfs.mounts.protocol import Fetch, Log, encode
-from trajfs.state import State
+from trajfs.store import Store
+
+
+def _fill(store: Store, folder: Path) -> None:
+    record = anchor_files.read_record(folder)
+    tree = record.state.tree
+    beneath = anchor_files.load(folder.with_name(record.parent), {}).stack if record.parent else None
+    under = beneath.tree if beneath else None
+    repositories = git_layers.repositories(store, tree, beneath, plain.work_trees(store, tree, under))
+    plain.write_layer(store, tree, folder, beneath=under, top=record.state.shown)
+    copies = plain.Stack(tree, (folder, *(beneath.folders if beneath else ())))
+    for each in repositories:
+        if data := git_layers.served_index(store, tree, each, beneath, copies, lambda path: True):
+            plain.overwrite(store, tree, folder, each.index_path, data)
+    if any(each.differing for each in repositories):
+        plain.wait_for_next_second()
+    anchor_files.finish(folder, tuple(each.work_tree for each in repositories))
 
 
 def main() -> int:
     store, events = begin_child()
     folder = Path(sys.argv[3])
-    os.nice(10)
 
     def fetch(key: bytes) -> None:
         if "fetch" not in sys.argv[4:]:
-            sys.exit(plain.INCOMPLETE)
+            sys.exit(anchor_files.INCOMPLETE)
         events.send_bytes(encode(Fetch(key)))
         events.recv_bytes()
 
     store.fetch_missing = fetch
     try:
-        state = msgspec.msgpack.decode((folder / plain.STATE_FILE).read_bytes(), type=State)
-        plain.write_layer(store, state.tree, folder)
-        # An anchor is trusted after a power cut, so it is on disk before it gets its name.
-        kernel.sync_filesystem(os.open(folder, os.O_RDONLY))
+        _fill(store, folder)
     except (OSError, TrajCacheError) as error:
         events.send_bytes(encode(Log(f"cannot build an anchor, so its states stay on FUSE: {error}")))
         return 1

@@ -10,9 +10,10 @@ from trajcache.errors import LimitExceeded
 from trajfs import blobs, trees
 from trajfs.entropy import PrivateFile, coverage_of
 from trajfs.mounts.baseline import Known
+from trajfs.mounts.git_index import is_index_path
 from trajfs.objects import Blob, Entry, Kind
 from trajfs.state import LinkGroups, State, Tree, read_links
-from trajfs.store import Batch, Fork, Leaf, Reader, decode_node
+from trajfs.store import Batch, Fork, Leaf, Reader, Store, decode_node
 from trajfs.trees import join
 
 OVERLAY_XATTR = b"trusted.overlay."
@@ -179,6 +180,11 @@ class Intake:
             raise LimitExceeded(_TOO_MUCH_PRIVATE)
         return blobs.read(self.private, blob)
 
+    def learn(self, key: Hashable, blob: Blob, path: bytes) -> None:
+        # A git index may be stored with other bytes than it has in the mount.
+        if self.batch_for(path) is self.batch and not is_index_path(path):
+            self.learned[key] = blob
+
     def recall(self, key: Hashable) -> Blob | None:
         return self.learned.get(key) or self._known.get(key)
 
@@ -204,6 +210,15 @@ def with_ancestors(paths: Iterable[bytes]) -> dict[bytes, set[bytes]]:
             path, _, name = path.rpartition(b"/")
             names.setdefault(path, set()).add(name)
     return names
+
+
+@lru_cache(8)
+def regrouped(reader: Store, links: bytes, under_links: bytes) -> dict[bytes, set[bytes]]:
+    """The names that a layer needs because all names of one inode have to come from one layer, by directory."""
+    if links == under_links:
+        return {}
+    groups = set(links_of(reader, links).groups) - set(links_of(reader, under_links).groups)
+    return with_ancestors(path for group in groups for path in group)
 
 
 def escape_xattr(name: bytes) -> bytes:

@@ -19,7 +19,7 @@ from trajfs.mounts.servers import ServerDied, Servers, Watch
 from trajfs.mounts.snapshots import LITTER
 from trajfs.objects import CHUNK_BYTES, Blob, Entry, Listing
 from trajfs.state import State
-from trajfs.store import Batch, Store
+from trajfs.store import Store
 from trajfs.trees import join
 
 # What a changed name is taken to cost, so that a flood of empty files counts too.
@@ -30,6 +30,7 @@ class FuseBacking:
     def __init__(self, store: Store, servers: Servers, plan: MountSpec) -> None:
         self.arrangement = f"fuse+owner:{plan.owner[0]}:{plan.owner[1]}" if plan.owner else "fuse"
         self.kept_bytes = 0
+        self.served_indexes: dict[bytes, tuple[Blob, bytes]] | None = None
         self._plan = plan
         self._baseline = Baseline()
         self._notes: list[Note] = []
@@ -184,10 +185,10 @@ class _Reader:
 
     def _file(self, id: int, draft: Draft, path: bytes) -> Seen:
         link = None if draft.links == 1 and draft.group is None else -id
-        return Seen(self._entry(id, draft, self._intake.batch_for(path)), link=link)
+        return Seen(self._entry(id, draft, path), link=link)
 
-    def _entry(self, id: int, draft: Draft, batch: Batch) -> Entry:
-        blob = draft.entry.blob
+    def _entry(self, id: int, draft: Draft, path: bytes) -> Entry:
+        blob, batch = draft.entry.blob, self._intake.batch_for(path)
         if blob is None or not draft.version or self._intake.skims:
             return draft.entry
         key = id, draft.version
@@ -196,8 +197,7 @@ class _Reader:
         else:
             blob = blobs.truncate(batch, blob, draft.kept) if draft.kept < blob.size else blob
             blob = blobs.patch(batch, blob, _chunks(self._plan.folder, draft), draft.size)
-        if batch is self._intake.batch:
-            self._intake.learned[key] = blob
+        self._intake.learn(key, blob, path)
         return replace(draft.entry, blob=blob)
 
     def _settled_blob(self, id: int, draft: Draft) -> Blob | None:

@@ -6,12 +6,12 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 
-from trajcache.errors import InvalidInput, NotFound, Refused
+from trajcache.errors import InvalidInput, NotFound
 from trajfs import blobs, trees
 from trajfs.diff import Change
 from trajfs.objects import Blob, Entry
 from trajfs.store import Reader
-from trajfs.trees import join, show
+from trajfs.trees import join
 
 DOT_GIT = b".git"
 
@@ -26,12 +26,11 @@ _SECOND_NS, _LOW = 10**9, 0xFFFFFFFF
 _LARGEST_INDEX, _LONGEST_POINTER = 1 << 30, 4096
 
 
-class SplitIndex(Refused):
-    """Its entries lie in a second file that is named by its own hash, and so cannot be changed."""
-
-
 class Index:
-    """`places` has the offset of each entry, by its path in the work tree. A damaged index has none."""
+    """`places` has the offset of each entry, by its path in the work tree. A damaged index has none.
+
+    One that `is_split` keeps most entries in a second file, which is named by its own hash.
+    """
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -139,11 +138,12 @@ def _carried(recorded: int, old: int, new: int) -> int:
 
 
 def read(reader: Reader, blob: Blob) -> Index:
-    return Index(blobs.read(reader, blob) if blob.size <= _LARGEST_INDEX else b"")
+    is_index = blob.size <= _LARGEST_INDEX and blobs.read(reader, blob, 0, 4) == b"DIRC"
+    return Index(blobs.read(reader, blob) if is_index else b"")
 
 
 # For what is in the store, by the store itself.
-read_stored = lru_cache(8)(read)
+read_stored = lru_cache(16)(read)
 
 
 def index_of(reader: Reader, root: Entry, work_tree: bytes) -> tuple[bytes, Entry] | None:
@@ -190,8 +190,3 @@ def would_notice(reader: Reader, root: Entry, changes: list[Change]) -> bool:
 
 def is_index_path(path: bytes) -> bool:
     return path.endswith(b"/index")
-
-
-def refuse_split(index: Index, path: bytes) -> None:
-    if index.is_split:
-        raise SplitIndex(f"{show(path)} is a split git index")

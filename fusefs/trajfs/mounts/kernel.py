@@ -54,6 +54,10 @@ def file_clock_ns() -> int:
     return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
 
 
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
 def mount_overlay(source: str, target: Path, flags: int, options: str) -> None:
     _checked(_libc.mount(source.encode(), bytes(target), b"overlay", _long(flags), options.encode()))
 

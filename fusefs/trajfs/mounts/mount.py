@@ -14,6 +14,7 @@ from trajfs import entropy, trees
 from trajfs.entropy import PrivateFile, PrivateFiles
 from trajfs.mounts import kernel, moving
 from trajfs.mounts.changes import Base, Changes, Intake, Processes
+from trajfs.mounts.git_layers import StoredIndexes
 from trajfs.mounts.protocol import Fault, Owner
 from trajfs.mounts.snapshots import Assembly
 from trajfs.objects import Blob, Entry
@@ -86,6 +87,8 @@ class Backing(Protocol):
 
     path: Path
     arrangement: str
+    # As `StoredIndexes` takes them, or None if every file shows its stored ctime and inode number.
+    served_indexes: dict[bytes, tuple[Blob, bytes]] | None
     # Unmounts a step's mount, and gives up what it holds. The mount's folder stays.
     release: Callable[[], None]
 
@@ -145,6 +148,8 @@ class Mount:
         # Always the mounted state for a user's mount, since recovery counts from there.
         self.base = Base(plan.state, plan.added)
         self._store = store
+        self._indexes = StoredIndexes(store, self.path, plan.top, backing.served_indexes or {})
+        self._has_own_stamps = backing.served_indexes is not None
         self._on_settle = on_settle
         self._on_close = on_close
         # Folder times from before this are none that a snapshot has set aside.
@@ -253,7 +258,9 @@ class Mount:
         self._first_run_ns = min(start, self._first_run_ns or start)
         if seen.changes and (seen.changes != Changes(None) or state.tree != self.base.state.tree):
             assembly = Assembly(intake, self.plan.top, seen.changes)
-            state = assembly.state(self.settled, self._first_run_ns, end)
+            indexes = self._indexes if self._has_own_stamps else None
+            state = assembly.state(self.settled, self._first_run_ns, end, indexes)
+            self._has_own_stamps |= assembly.drops_stamps
             files, reader, set_aside = assembly.region_files, assembly.batch, assembly.set_aside
             # A copy of a region's bytes stays in the mount, where no driver sees it read.
             self._exposed_entropy |= assembly.exposed_entropy
@@ -296,6 +303,7 @@ class Mount:
                 self.arrangement = f"{self.backing.arrangement}+kept:{history.hex()[:16]}"
             moving.put_times_back(self.path, taken.set_aside)
             if changes:
+                self._has_own_stamps = True
                 moving.write(self._store, self.path, changes)
                 if self._skim().fault:
                     return False

@@ -21,8 +21,9 @@ from trajfs.mounts.anchors import Anchors
 from trajfs.mounts.children import log
 from trajfs.mounts.fuse_driver import FuseBacking
 from trajfs.mounts.janitor import Janitor
+from trajfs.mounts.lower import COPIES
 from trajfs.mounts.mount import Backing, Mount, MountSpec
-from trajfs.mounts.overlay_driver import SPARSE, OverlayDriver
+from trajfs.mounts.overlay_driver import OverlayDriver
 from trajfs.mounts.protocol import Owner
 from trajfs.mounts.recovery import Abandoned, Record
 from trajfs.mounts.servers import ServerDied, Servers
@@ -211,8 +212,11 @@ class Mounter:
             raise Refused(f"cannot mount at {at}: {error.strerror}") from error
 
     def _back(self, plan: MountSpec) -> Backing:
+        with self._lock:
+            is_shared = any(mount.settled.tree == plan.state.tree for mount in self._mounts)
+
         def attempt() -> Backing:
-            backing = self._overlay.mount(plan) if self._overlay else None
+            backing = self._overlay.mount(plan, is_shared=is_shared) if self._overlay else None
             return backing or FuseBacking(self._store, self._servers, plan)
 
         try:
@@ -246,7 +250,7 @@ class Mounter:
         for entry in reversed(kernel.mount_table()):
             if entry.source == self._source:
                 kernel.unmount(entry.path)
-        for name in ("steps", "servers", SPARSE):
+        for name in ("steps", "servers", COPIES, "sparse"):
             if (self._folder / name).exists():
                 self._janitor.discard(self._folder / name)
         for name in ("steps", "users"):
@@ -279,7 +283,7 @@ class Mounter:
                 ) from error
             log.info("using the fuse driver, as the overlay driver cannot work here: %s", error)
         else:
-            self._overlay, self._janitor.on_tick = overlay, overlay.disk.look
+            self._overlay, self._janitor.on_tick = overlay, overlay.tick
 
 
 def _check_fuse() -> None:

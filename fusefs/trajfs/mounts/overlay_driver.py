@@ -1,69 +1,47 @@
-"""The overlay driver: kernel overlayfs takes the writes.
+"""The overlay driver: kernel overlayfs takes the writes, over the layers that `lower` makes."""
 
-Its lower layers, from the top: a view of the mount's entropy regions; a view of the state, or of its difference
-from the anchor; a plain folder of its sparse files, because a copy from FUSE would fill their holes; the anchor.
-"""
-
-import itertools
 import os
 import threading
 import time
-import uuid
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import lru_cache
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from trajcache.errors import Refused
-from trajfs import trees
+from trajcache.errors import Damaged, Refused
 from trajfs.mounts import kernel, plain, upper
-from trajfs.mounts.anchors import Anchor, Anchors, Line
+from trajfs.mounts.anchor_files import Anchor
+from trajfs.mounts.anchors import LIGHTEST_GAP, Anchors, Line
 from trajfs.mounts.baseline import Note
-from trajfs.mounts.changes import Intake, with_ancestors
+from trajfs.mounts.changes import Intake
 from trajfs.mounts.disk import DiskWatch
+from trajfs.mounts.git_layers import NeedsStoredStamps
 from trajfs.mounts.janitor import Janitor
+from trajfs.mounts.lower import Lower, Lowers
 from trajfs.mounts.mount import MountSpec, Observation
 from trajfs.mounts.notices import Notices
-from trajfs.mounts.protocol import AddView, Fault
-from trajfs.mounts.servers import Server, Servers, Watch
-from trajfs.mounts.sparse import sparse_files
+from trajfs.mounts.protocol import Fault
+from trajfs.mounts.servers import Servers
 from trajfs.mounts.upper_watch import UPPER, WORK, UpperWatch
 from trajfs.objects import Entry
 from trajfs.state import State, Tree
 from trajfs.store import Store
 
-SPARSE = "sparse"
-
 _OPTIONS = ("index=on", "redirect_dir=on", "xino=on", "metacopy=off", "nfs_export=off")
 _MERGED = "merged"
-_IDLE_LAYERS = 64
-
-
-@dataclass(eq=False)
-class _Layer:
-    """A lower layer that mounts share."""
-
-    path: Path
-    drop: Callable[[], None]
-    users: int = 0
+_REMEMBERED_TREES = 1024
+# In FUSE requests, about what it costs to start over on a new mount, and to copy one entry or chunk.
+_REQUESTS_PER_MOUNT, _REQUESTS_PER_COPY = 400, 3
+# A step that makes fewer did not need the files that are on FUSE.
+_REQUESTS_PER_USE = 32
 
 
 class OverlayBacking:
     def __init__(
-        self,
-        driver: "OverlayDriver",
-        plan: MountSpec,
-        line: Line,
-        plain_layers: list[Path],
-        watch: Watch | None,
-        held: ExitStack,
+        self, driver: "OverlayDriver", plan: MountSpec, line: Line, lower: Lower, held: ExitStack
     ) -> None:
         self.path = plan.at or plan.folder / _MERGED
-        self.arrangement = "overlay" + "".join(
-            f"+{'sparse' if path.parent.name == SPARSE else 'anchor'}:{path.name}" for path in plain_layers
-        )
+        self.arrangement = lower.arrangement
+        self.served_indexes = lower.indexes if lower.plain else None
         subscription = driver.notices.subscribe() if driver.notices and not plan.at else None
         if not plan.at:
             held.callback(kernel.unmount, self.path)
@@ -74,9 +52,12 @@ class OverlayBacking:
         self.release = held.pop_all().close
         self._driver = driver
         self._plan = plan
-        self._line = line
-        self._plain_layers = plain_layers
-        self._watch = watch
+        self._mounted_line = self._line = line
+        self._lower = lower
+        self._watch = lower.watch
+        # The number of requests when the mount last counted as a use, and when it is next worth replacing.
+        self._counted_requests, self._due_requests = 0, _REQUESTS_PER_MOUNT
+        self._judged_anchor: Anchor | None = None
         self._observed_ns = time.time_ns()
         driver.disk.look()
 
@@ -89,11 +70,15 @@ class OverlayBacking:
         return self._upper.baseline.disk_bytes
 
     def observe(self, intake: Intake) -> Observation:
-        handles = [path / plain.HANDLES_FILE for path in self._plain_layers]
+        handles = [path / plain.HANDLES_FILE for path in self._lower.plain]
         reader = upper.Reader(self._plan, intake, self.path, handles, None if self._plan.at else self._upper)
         changes = reader.changes()
         self._reading = reader.notes, reader.writable
         read_entropy, fault = self._watch.news() if self._watch else (False, None)
+        has_view = self._watch and self._lower.has_difference_on_fuse
+        if self._watch and has_view and self._watch.requests >= self._counted_requests + _REQUESTS_PER_USE:
+            self._counted_requests = self._watch.requests
+            self._driver.anchors.count_use(self._plan.state, self._mounted_line)
         disk, since_ns = self._driver.disk, self._observed_ns
         disk.look()
         self._observed_ns = time.time_ns()
@@ -106,13 +91,36 @@ class OverlayBacking:
         self._reading = [], set()
 
     def is_outdated(self, state: State) -> bool:
+        """It is, once FUSE has cost it as much as a copy of what the best anchor lacks would."""
+        if (
+            not (self._watch and self._lower.has_difference_on_fuse and self._lower.can_be_copied)
+            or self._plan.at
+        ):
+            return False
+        anchors, requests = self._driver.anchors, self._watch.requests
+        anchor = anchors.best(state, self._line)
+        if requests < (self._due_requests if anchor is self._judged_anchor else _REQUESTS_PER_MOUNT):
+            return False
+        affordable = (requests - _REQUESTS_PER_MOUNT) // _REQUESTS_PER_COPY
+        if anchors.lacks_at_most(state, anchor, min(affordable, LIGHTEST_GAP)):
+            self._driver.ask_for_copy(state.tree)
+            return True
+        self._judged_anchor, self._due_requests = anchor, requests * 3 // 2
+        is_served = anchor and anchors.lacks_at_most(self._plan.state, anchor, LIGHTEST_GAP)
+        if (
+            is_served
+            and self._line is not self._mounted_line
+            and anchors.lacks_at_most(state, anchor, affordable)
+        ):
+            # What it has written itself is too much to copy while a step waits.
+            anchors.count_use(state, self._line)
         return False
 
     def flush(self) -> None:
         pass
 
     def produced(self, state: State) -> None:
-        self._driver.anchors.inherit(self._plan.state, state, self._line)
+        self._line = self._driver.anchors.inherit(state, self._line)
 
     def written_bytes(self) -> int:
         return self._upper.growth()
@@ -125,14 +133,13 @@ class OverlayDriver:
         self.anchors = anchors
         self.disk = DiskWatch(folder)
         self.notices: Notices | None = None
-        self._janitor = janitor
         self._store = store
         self._folder = folder
         self._source = source
-        self._servers = servers
+        self._lowers = Lowers(store, folder, servers, janitor)
         self._lock = threading.Lock()
-        self._layers: OrderedDict[Hashable, _Layer] = OrderedDict()
-        self._times_mounted = lru_cache(4 * _IDLE_LAYERS)(lambda key: itertools.count())
+        # Trees that have been mounted before, or are about to replace a mount.
+        self._hot: OrderedDict[Tree, None] = OrderedDict()
         # Layers are named through this descriptor, so no character of the folder's path needs escaping.
         self._folder_fd = os.open(folder, os.O_PATH)
 
@@ -141,42 +148,57 @@ class OverlayDriver:
         if self.notices:
             self.notices.close()
 
-    def mount(self, plan: MountSpec) -> OverlayBacking | None:
-        """None if this mount needs the fuse driver."""
+    def tick(self) -> None:
+        self.disk.look()
+        self._lowers.shared.drop_stale()
+
+    def ask_for_copy(self, tree: Tree) -> None:
+        """Have the next mount of this tree get a small difference as a plain layer."""
+        with self._lock:
+            if len(self._hot) > _REMEMBERED_TREES:
+                self._hot.popitem(last=False)
+            self._hot[tree] = None
+
+    def mount(self, plan: MountSpec, *, is_shared: bool) -> OverlayBacking | None:
+        """None if this mount needs the fuse driver. A state that another mount holds too is likely to be hot."""
         if plan.owner or plan.inodes:
             return None
-        tree, top = plan.state.tree, plan.top_entry(self._store)
+        state, line = plan.state, self.anchors.line_of(plan.state)
+        self.anchors.count_use(state, line)
         with ExitStack() as held:
-            line, anchor = self.anchors.acquire(plan.state)
-            if anchor:
+            if anchor := self.anchors.acquire(state, line):
                 held.callback(self.anchors.release, anchor)
-            sparse = sparse_files(self._store, tree, anchor.state.tree if anchor else None)
-            if sparse is None:
+            lower = self._lower(held, plan, anchor, is_shared)
+            if lower is None:
                 return None
-            plain_layers = [anchor.folder] if anchor else []
-            if sparse:
-                linked = any(entry.links > 1 for entry in sparse.values())
-                key = tuple(sparse.items()), plan.top, tree.links if linked else b""
-                try:
-                    layer = self._share(held, key, lambda: self._sparse_layer(tree, plan.top, sparse))
-                except OSError:
-                    # A state can hold longer paths and larger xattrs than a plain folder takes.
-                    return None
-                plain_layers.insert(0, layer.path)
-            views, watch = self._views(held, plan, top, anchor, tuple(sparse))
-            top_name = os.fsdecode(plan.top)
-            for path in plain_layers if plan.at else ():
+            for path in lower.plain if plan.at else ():
                 os.link(path / plain.HANDLES_FILE, plan.folder / (path.name + upper.HANDLES_SUFFIX))
-            self._mount(plan, top, views + [path / plain.TREE / top_name for path in plain_layers])
-            return OverlayBacking(self, plan, line, plain_layers, watch, held)
+            self._mount(plan, plan.top_entry(self._store), lower.paths)
+            return OverlayBacking(self, plan, line, lower, held)
+
+    def _lower(
+        self, held: ExitStack, plan: MountSpec, anchor: Anchor | None, is_shared: bool
+    ) -> Lower | None:
+        state = plan.state
+        is_hot = ((is_shared and anchor is not None) or state.tree in self._hot) and not plan.at
+        copies = is_hot and self.anchors.lacks_at_most(state, anchor, LIGHTEST_GAP)
+        if anchor:
+            self.ask_for_copy(state.tree)
+        for beneath, wanted in ((anchor, copies), (None, False)):
+            with suppress(NeedsStoredStamps, Damaged):
+                lower = self._lowers.make(held, plan, beneath, copies=wanted)
+                if lower and (copies or beneath is not anchor) and lower.has_difference_on_fuse:
+                    lower.can_be_copied = False
+                return lower
+        return None
 
     def probe(self, plan: MountSpec) -> None:
         """The kernel drops an option that it cannot honour, and mounts all the same."""
-        top = plan.state.tree.root
         with ExitStack() as held:
-            views, _ = self._views(held, plan, top, None, ())
+            lower = self._lowers.make(held, plan, None, copies=False)
+            assert lower is not None
             (plan.folder / plain.TREE).mkdir()
-            self._mount(plan, top, [*views, plan.folder / plain.TREE])
+            self._mount(plan, plan.state.tree.root, [*lower.paths, plan.folder / plain.TREE])
             held.callback(kernel.unmount, plan.folder / _MERGED)
             options = next(row.options for row in kernel.mount_table() if row.path == plan.folder / _MERGED)
             if {"xino=off", "index=off"} & set(options) or not (plan.folder / WORK / "index").is_dir():
@@ -186,33 +208,6 @@ class OverlayDriver:
                 self.notices = notices
             else:
                 notices.close()
-
-    def _views(
-        self, held: ExitStack, plan: MountSpec, top: Entry, anchor: Anchor | None, omitted: tuple[bytes, ...]
-    ) -> tuple[list[Path], Watch | None]:
-        tree, servers = plan.state.tree, self._servers
-        beneath = anchor.state.tree if anchor else None
-        if tree == beneath and not plan.added:
-            return [], None
-        key = tree, plan.top, beneath
-        server = servers.acquire(prefer=lambda server: (key, server) in self._layers)
-        held.callback(servers.release, server)
-        view = AddView(servers.new_name(), top, plan.top, tree.links, omitted=omitted)
-        if beneath and (under := trees.lookup(self._store, beneath.root, plan.top)):
-            view.under, view.under_links = under.listing, beneath.links
-        paths: list[Path] = []
-        is_new = True
-        # Every layer of FUSE costs lookups, so the regions share one with a difference that is mounted only once.
-        if tree != beneath and not (beneath and plan.added and next(self._times_mounted(key)) == 0):
-            paths.append(self._share(held, key, lambda: self._view_layer(server, view), server).path)
-            is_new = paths[0].parent.name == view.name
-            view = AddView(servers.new_name(), top, plan.top, tree.links, (), top.listing, tree.links)
-        if plan.added:
-            view.added = tuple(plan.added.values())
-            layer = self._view_layer(server, view)
-            held.callback(layer.drop)
-            paths.insert(0, layer.path)
-        return paths, Watch(server, [path.parent.name for path in paths], shared=not is_new)
 
     def _mount(self, plan: MountSpec, top: Entry, layers: list[Path]) -> None:
         skip = len(str(self._folder))
@@ -230,48 +225,3 @@ class OverlayDriver:
         options += [*_OPTIONS, *([] if plan.at else ["volatile"])]
         flags = kernel.NODEV | kernel.NOATIME | (kernel.NOSUID if plan.at else 0)
         kernel.mount_overlay(self._source, plan.at or plan.folder / _MERGED, flags, ",".join(options))
-
-    def _share(
-        self, held: ExitStack, key: Hashable, make: Callable[[], _Layer], server: Server | None = None
-    ) -> _Layer:
-        """The layer under this key, kept for a while after its last mount so that its caches stay warm."""
-        key = key, server
-        layer = self._join(key, None)
-        if layer is None:
-            made = make()
-            layer = self._join(key, made)
-            assert layer is not None
-            if layer is not made:
-                made.drop()
-        held.callback(self._leave, layer)
-        return layer
-
-    def _join(self, key: Hashable, made: _Layer | None) -> _Layer | None:
-        with self._lock:
-            layer = self._layers.setdefault(key, made) if made else self._layers.get(key)
-            if layer:
-                layer.users += 1
-                self._layers.move_to_end(key)
-            return layer
-
-    def _leave(self, layer: _Layer) -> None:
-        with self._lock:
-            layer.users -= 1
-            idle = [key for key, each in self._layers.items() if not each.users]
-            dropped = [self._layers.pop(key) for key in idle[:-_IDLE_LAYERS]]
-        for each in dropped:
-            each.drop()
-
-    def _view_layer(self, server: Server, view: AddView) -> _Layer:
-        path = self._servers.add_view(server, view)
-        return _Layer(path, lambda: self._servers.drop_view(server, view.name))
-
-    def _sparse_layer(self, tree: Tree, top: bytes, files: dict[bytes, Entry]) -> _Layer:
-        folder = self._folder / SPARSE / uuid.uuid4().hex[:16]
-        folder.mkdir(parents=True)
-        try:
-            plain.write_layer(self._store, tree, folder, with_ancestors([top, *files]))
-        except BaseException:
-            self._janitor.discard(folder)
-            raise
-        return _Layer(folder, lambda: self._janitor.discard(folder))

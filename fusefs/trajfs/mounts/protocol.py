@@ -25,7 +25,8 @@ class AddView(Message):
     """Serve the directory `root`, which lies at `top` in its tree, in the folder `name`.
 
     Without a name it is the server's own root. With `under`, show only what overlayfs needs on top of that
-    listing, and leave out `omitted`. With `folder`, the view is writable and keeps its writes there.
+    listing, and `covered`, and leave out `omitted`.
+    With `folder`, the view is writable and keeps its writes there.
     Stored owner 0 shows as `owner`, or else as the server's own user. `inodes` is as in `Mounter.mount`.
     """
 
@@ -37,6 +38,7 @@ class AddView(Message):
     under: Listing | None = None
     under_links: bytes = b""
     omitted: tuple[bytes, ...] = ()
+    covered: tuple[bytes, ...] = ()
     folder: bytes = b""
     journaled: bool = False
     owner: Owner | None = None
@@ -113,6 +115,7 @@ class Reply(Struct, array_like=True):
     fault: Fault | None = None
     entropy_reads: int = 0
     nodes: int = 0
+    requests: int = 0
     unflushed: list[str] = []
     drafts: Drafts | None = None
 

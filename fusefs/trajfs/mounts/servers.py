@@ -9,6 +9,8 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from trajcache.errors import Refused, Unavailable
 from trajfs.mounts import kernel
 from trajfs.mounts.children import Child, log
@@ -82,6 +84,8 @@ class Watch:
         self._server = server
         self._request = Inspect(names)
         self._last = server.call(self._request) if shared else Reply()
+        # How many the views had served since this watch began, when it was last asked.
+        self.requests = 0
 
     @property
     def is_lost(self) -> bool:
@@ -93,7 +97,8 @@ class Watch:
             reply = reply or self._server.call(self._request)
         except ServerDied as error:
             return True, Fault(str(error))
-        last, self._last = self._last, Reply(faults=reply.faults, entropy_reads=reply.entropy_reads)
+        last, self._last = self._last, replace(reply, drafts=None)
+        self.requests += reply.requests - last.requests
         return reply.entropy_reads > last.entropy_reads, reply.fault if reply.faults > last.faults else None
 
 

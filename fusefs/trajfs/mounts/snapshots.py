@@ -9,6 +9,7 @@ from trajfs import blobs, diff, trees
 from trajfs.entropy import PrivateFile
 from trajfs.mounts import git_index
 from trajfs.mounts.changes import HOLDS_LITTER, Changes, Intake, Seen, TreeKeeper, links_of
+from trajfs.mounts.git_layers import StoredIndexes
 from trajfs.objects import Blob, Entry, Listing
 from trajfs.state import State, Tree, write_links
 from trajfs.trees import join
@@ -37,6 +38,9 @@ class Assembly:
             self._root = changes.top
         # The folders that keep their old mtime: the one that the mount shows, and that one.
         self.set_aside: dict[bytes, tuple[int, int]] = {}
+        # Whether a file has a ctime or inode number in the mount that the state does not keep.
+        self.drops_stamps = False
+        self._index_paths: list[bytes] = []
         self._continued = self._continued_folders()
         for relinked in changes.relinked:
             for path in filter(None, map(self._locate, relinked.paths)):
@@ -50,16 +54,20 @@ class Assembly:
         if base.regions:
             self._take_out_regions(intake.base.added)
 
-    def state(self, settled: State, start_ns: int, end_ns: int) -> State:
+    def state(
+        self, settled: State, start_ns: int, end_ns: int, indexes: StoredIndexes | None = None
+    ) -> State:
         """The state that follows `settled`, given the time during which the mount was in use."""
         previous, window = settled.tree, (start_ns - _CLOCK_SLACK_NS, end_ns + _CLOCK_SLACK_NS)
         if self._base.config.kind == "image":
             self._drop_litter(self._root, b"", previous.root)
         links = self._regroup() if self._touches_links() else self._base.tree.links
-        root = self._write(self._root, b"", previous.root, window)
-        if links == previous.links and not self._matters(previous.root, root):
+        tree = Tree(self._write(self._root, b"", previous.root, window), links)
+        if indexes and self._index_paths:
+            tree = indexes.restamp(self.batch, tree, self._index_paths)
+        if links == previous.links and not self._matters(previous.root, tree.root):
             return settled
-        return replace(settled, tree=Tree(root, links), memory=None)
+        return replace(settled, tree=tree, memory=None)
 
     def _continued_folders(self) -> dict[bytes, tuple[bytes, Seen]]:
         return {
@@ -189,6 +197,8 @@ class Assembly:
                 updates[name] = self._write(child, join(path, name), old, window)
             else:
                 updates[name] = child.entry if child else None
+                if child and child.entry.blob and git_index.is_index_path(join(path, name)):
+                    self._index_paths.append(join(path, name))
         listing = trees.update(self.batch, entry.listing, updates)
         if previous and before and self._keeps_times(previous, entry.mtime_ns, before, listing, window):
             old = previous
@@ -218,6 +228,7 @@ class Assembly:
         if old.content() != new.content():
             return True
         changes = list(diff.changes(self.batch, old, new))
+        self.drops_stamps = any(change.new and not change.new.listing for change in changes)
         return any(change.in_mtime for change in changes) or any(git_index.in_work_trees(self.batch, changes))
 
 

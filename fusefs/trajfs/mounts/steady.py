@@ -71,8 +71,8 @@ def with_content(
                 blob = blobs.write_file(batch, fd, status.st_size)
         finally:
             os.close(fd)
-    if lasting and batch is intake.batch:
-        intake.learned[version] = blob
+    if lasting:
+        intake.learn(version, blob, path)
     return replace(entry, blob=blob), lasting
 
 

@@ -101,7 +101,8 @@ class Rig:
         def anchored():
             mount = self.mount(state)
             mount.close()
-            return "anchor" in mount.arrangement and mount.arrangement != unlike and mount.arrangement
+            arrangement = "+".join(mount.arrangement.split("+")[:2])
+            return "anchor" in arrangement and arrangement != unlike and arrangement
 
         return eventually(anchored, "the state has an anchor")
 
@@ -129,6 +130,17 @@ class Rig:
 
     def paths(self, state):
         return [path for path, _ in trees.walk(self.store, state.tree.root)][1:]
+
+    def replies(self):
+        """How many the FUSE server has sent."""
+        (server,) = self.server_pids()
+        with open(f"/proc/{server}/io") as counters:
+            return int(next(line for line in counters if line.startswith("syscw")).split()[1])
+
+    def requests(self, mount, script):
+        before = self.replies()
+        self.output = sh(mount.path, script)
+        return self.replies() - before
 
     def server_pids(self):
         wanted = b"trajfs.mounts.server\0" + bytes(self.store.folder) + b"\0"

@@ -1,8 +1,10 @@
 import os
+import random
 
 from tests.fusefs.mounts.rig import BALLAST, sh, survey
+from tests.fusefs.mounts.test_model import SEEDS, operate
 from tests.support import eventually
-from trajfs.mounts import anchors
+from trajfs.mounts import anchors, kernel
 
 
 def test_an_anchor_changes_nothing_that_a_step_makes(overlay):
@@ -12,7 +14,7 @@ def test_an_anchor_changes_nothing_that_a_step_makes(overlay):
     assert overlay.arrangement == "overlay"
     arrangement = overlay.anchor(state)
     assert overlay.run(state, script).id.content == cold.id.content
-    assert overlay.run(cold, "ls -lR") == cold and overlay.arrangement == arrangement
+    assert overlay.run(cold, "ls -lR") == cold and overlay.arrangement.startswith(arrangement)
 
 
 def test_a_light_state_gets_none(overlay):
@@ -47,7 +49,7 @@ def test_a_remote_state_is_downloaded_only_when_really_hot(overlay, caplog):
 
     overlay.store.fetch_missing = fetch
     eventually(anchored, "the state has an anchor")
-    assert fetched_after[0] >= anchors.MOUNTS_BEFORE_DOWNLOAD and not caplog.text
+    assert fetched_after[0] >= anchors.USES_BEFORE_DOWNLOAD and not caplog.text
 
 
 def test_descendants_find_their_anchor_after_a_restart(overlay):
@@ -68,6 +70,90 @@ def test_a_line_that_outgrows_its_anchor_gets_another(overlay):
     assert overlay.anchor(grown, unlike=first) != first
     overlay.run(state, ":")
     assert overlay.arrangement == first
+
+
+def test_tasks_share_one_copy_of_their_base(overlay, monkeypatch):
+    """TRAJCACHE_TASKS sets how many."""
+    monkeypatch.setattr(anchors, "LIGHTEST_GAP", 64)
+    base = overlay.state(f"{BALLAST}; head -c 8M /dev/urandom >big")
+    beneath = overlay.anchor(base)
+    base_bytes, tasks = overlay.mounter.anchor_bytes(), int(os.environ.get("TRAJCACHE_TASKS", 2))
+    for number in range(tasks):
+        task = overlay.run(
+            base, f"rm ballast/1; mkdir repo; cd repo; seq 100 | xargs touch; echo {number} >n"
+        )
+        own = overlay.anchor(task, unlike=beneath)
+        mount = overlay.mount(task)
+        assert overlay.requests(mount, "ls -lR >/dev/null; cat repo/n; ls ballast | wc -l") < 20
+        assert overlay.output.split() == [str(number), str(2 * anchors.LIGHTEST_ANCHOR - 1)]
+    assert len(list(overlay.home.glob("anchors/*/tree/big"))) == 1
+    assert overlay.mounter.anchor_bytes() - base_bytes < tasks * base_bytes // 20
+    overlay.restart()
+    mount = overlay.mount(task)
+    assert mount.arrangement == own
+    overlay.mounter.evict_anchors(1 << 40)
+    assert len(overlay.mounter.held_states()) == 2 and (mount.path / "big").stat().st_size == 8 << 20
+    overlay.restart()
+    overlay.mounter.evict_anchors(1 << 40)
+    assert overlay.mounter.anchor_bytes() == 0
+
+
+def test_layers_over_layers_show_their_state(overlay, monkeypatch):
+    monkeypatch.setattr(anchors, "LIGHTEST_GAP", 0)
+    for seed in range(max(1, SEEDS // 3)):
+        rng, model = random.Random(seed), overlay.new_folder()
+        sh(model, BALLAST.replace("touch", f"touch -d @{seed}"))
+        state, arrangement = overlay.imported(model), ""
+        for _ in range(4):
+            arrangement = overlay.anchor(state, unlike=arrangement)
+            for _ in range(3):
+                mount = overlay.mount(state)
+                assert survey(mount.path) == survey(model)
+                operate(rng, 20, model, mount.path)
+                state = overlay.commit(mount, quiet=True).state
+                assert state.id.content == overlay.imported(model).id.content
+    assert len(list(overlay.home.glob("anchors/*/tree/ballast/1"))) == max(1, SEEDS // 3)
+
+
+def test_a_fork_reads_what_its_parent_wrote_without_fuse(overlay):
+    state = overlay.state(BALLAST)
+    overlay.anchor(state)
+    parent = overlay.mount(state)
+    sh(parent.path, "mkdir cache; touch cache/{1..100}.pyc; rm ballast/1")
+    head = overlay.commit(parent, quiet=True).state
+    for mount in (parent, overlay.mount(head), overlay.mount(head)):
+        assert overlay.requests(mount, "cat cache/*.pyc; ls -R >/dev/null; test ! -e ballast/1") < 20
+    assert len(list(overlay.home.glob("copies/*"))) == 1
+
+
+def test_a_mount_that_began_on_fuse_is_outdated_once_it_need_not_be(overlay):
+    mount = overlay.mount(
+        overlay.state(f"{BALLAST}; mkdir more; cd more; touch $(seq {anchors.LIGHTEST_GAP})")
+    )
+    read = "cat ballast/* >/dev/null; echo x >>log"
+
+    def step():
+        assert overlay.requests(mount, read) > 1000
+        overlay.commit(mount, quiet=True)
+        return mount.outdated
+
+    assert not step()
+    eventually(step, "an anchor is ready")
+    fresh = overlay.mount(mount.settled)
+    assert overlay.requests(fresh, read) == 0
+    overlay.commit(fresh, quiet=True)
+    assert not fresh.outdated
+
+
+def test_an_anchor_that_may_not_have_reached_the_disk_is_dropped_after_a_reboot(overlay, monkeypatch):
+    overlay.anchor(overlay.state(BALLAST))
+    [marker] = eventually(lambda: list(overlay.home.glob("anchors/*/durable")), "it is on the disk")
+    monkeypatch.setattr(kernel, "boot_id", lambda: "another")
+    overlay.restart()
+    assert overlay.mounter.anchor_bytes()
+    marker.unlink()
+    overlay.restart()
+    assert overlay.mounter.anchor_bytes() == 0
 
 
 def test_only_idle_anchors_are_evicted(overlay):
@@ -97,19 +183,13 @@ def test_a_step_costs_the_same_at_any_depth(overlay):
     """TRAJCACHE_CHAIN_STEPS sets the depth."""
     state = overlay.state(f"{BALLAST}; mkdir d")
     arrangement = overlay.anchor(state)
-    (server,) = overlay.server_pids()
-
-    def replies():
-        with open(f"/proc/{server}/io") as counters:
-            return int(next(line for line in counters if line.startswith("syscw")).split()[1])
-
     costs = []
     for depth in range(int(os.environ.get("TRAJCACHE_CHAIN_STEPS", "100"))):
-        before = replies()
+        before = overlay.replies()
         mount = overlay.mount(state)
         (mount.path / "d" / str(depth)).write_text("x")
         state = overlay.commit(mount, quiet=True).state
         mount.close()
-        costs.append(replies() - before)
+        costs.append(overlay.replies() - before)
         assert mount.arrangement.startswith(arrangement)
     assert 0 < min(costs[-20:]) <= min(costs[2:22]) + 2

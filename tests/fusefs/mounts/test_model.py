@@ -159,7 +159,8 @@ def test_a_mount_behaves_as_a_plain_folder(make_rig, arrangement):
                 assert not snapshot.fault
                 assert state.id.content == rig.imported(model).id.content
             assert survey(mount.path) == survey(model)
-            stamps = survey(mount.path, stamps=True) if state != before else None
+            # A plain copy has stamps of its own.
+            stamps = survey(mount.path, stamps=True) if state != before and arrangement != "anchor" else None
             if round == 7:
                 operate(rng, 20, model, mount.path)
                 rig.restart()

@@ -68,7 +68,7 @@ def test_writes_are_ordered_with_touch(rig):
         )
 
 
-@pytest.mark.parametrize("arrangement", ["fuse", "overlay", pytest.param("anchor", marks=pytest.mark.xfail)])
+@pytest.mark.parametrize("arrangement", ["fuse", "overlay", "anchor"])
 def test_git_sees_each_edit_and_no_other(make_rig, arrangement):
     rig = make_rig("fuse" if arrangement == "fuse" else "overlay")
     state = rig.state(f"{BALLAST}; mkdir -p r/sub; cd r; echo a >sub/a; echo b >b; echo c >c; ln c c2")

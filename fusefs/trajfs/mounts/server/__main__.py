@@ -39,6 +39,7 @@ def _answer(filesystem: Filesystem, request: Request) -> Reply:
                 reply.faults += view.faults
                 reply.fault = reply.fault or view.fault
                 reply.entropy_reads += view.entropy_reads
+                reply.requests += view.requests
                 reply.nodes += len(view.changed) if isinstance(view, WritableView) else 0
         case Freeze(name, flushed, advanced):
             view = filesystem.views[name.encode()]

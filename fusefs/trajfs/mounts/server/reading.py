@@ -46,6 +46,7 @@ def handler(method: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
                 node = self.table.nodes.get(id) or self.table.find(id)
                 if node is None:
                     raise FUSEError(errno.ESTALE)
+                node.view.requests += 1
                 return method(self, node, *args)
             except FUSEError:
                 raise

@@ -9,13 +9,13 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from msgspec import Struct
 
 from trajfs import diff, trees
 from trajfs.entropy import PrivateFile
-from trajfs.mounts.changes import links_of, with_ancestors
+from trajfs.mounts.changes import links_of, regrouped, with_ancestors
 from trajfs.mounts.protocol import VIEW_ROOT, AddView, Fault
 from trajfs.objects import Entry, Listing
 from trajfs.store import Leaf, Store
@@ -110,6 +110,7 @@ class View:
     faults = 0
     fault: Fault | None = None
     entropy_reads = 0
+    requests = 0
 
     def __init__(self, table: Table, spec: AddView) -> None:
         self.table = table
@@ -267,17 +268,10 @@ class View:
     @cached_property
     def _needed(self) -> dict[bytes, set[bytes]]:
         """The names that this layer must show even where they equal what lies beneath, by directory."""
-        regrouped = _regrouped(self.store, self.spec.links, self.spec.under_links)
-        if not self.spec.added:
-            return regrouped
-        added = with_ancestors(file.path for file in self.spec.added)
-        return regrouped | {path: names | regrouped.get(path, set()) for path, names in added.items()}
-
-
-@lru_cache(8)
-def _regrouped(store: Store, links: bytes, under_links: bytes) -> dict[bytes, set[bytes]]:
-    """All names of one inode have to come from one layer."""
-    if links == under_links:
-        return {}
-    groups = set(links_of(store, links).groups) - set(links_of(store, under_links).groups)
-    return with_ancestors(path for group in groups for path in group)
+        linked = regrouped(self.store, self.spec.links, self.spec.under_links)
+        added = with_ancestors([*self.spec.covered, *(file.path for file in self.spec.added)])
+        return (
+            linked | {path: names | linked.get(path, set()) for path, names in added.items()}
+            if added
+            else linked
+        )

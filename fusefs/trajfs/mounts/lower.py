@@ -1,0 +1,233 @@
+"""Choose and make the lower layers of an overlay.
+
+From the top: a view of the mount's entropy regions; a plain layer with its git indexes; a view of its difference
+from the anchor, over a plain layer of its sparse files, because a copy from FUSE would fill their holes; the anchor
+and those that it lies on. A small difference that is hot lies in the layer of the indexes, and has no view.
+"""
+
+import itertools
+import uuid
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+from pathlib import Path
+
+from msgspec import Struct
+
+from trajcache.errors import Damaged
+from trajfs import trees
+from trajfs.mounts import git_layers, plain
+from trajfs.mounts.anchor_files import Anchor
+from trajfs.mounts.changes import links_of, with_ancestors
+from trajfs.mounts.git_layers import Repository
+from trajfs.mounts.janitor import Janitor
+from trajfs.mounts.mount import MountSpec
+from trajfs.mounts.plain import Stack
+from trajfs.mounts.protocol import AddView
+from trajfs.mounts.servers import Server, Servers, Watch
+from trajfs.mounts.shared_layers import Layer, SharedLayers
+from trajfs.mounts.sparse import sparse_files
+from trajfs.objects import Blob, Entry, Listing
+from trajfs.store import Store
+
+COPIES = "copies"
+
+
+class Lower(Struct):
+    """`paths` are all the layers, and `plain` the folders of the plain ones. `indexes` is for `StoredIndexes`."""
+
+    paths: list[Path]
+    plain: tuple[Path, ...]
+    arrangement: str
+    watch: Watch | None
+    has_difference_on_fuse: bool
+    indexes: dict[bytes, tuple[Blob, bytes]]
+    can_be_copied: bool = True
+
+
+class Lowers:
+    def __init__(self, store: Store, folder: Path, servers: Servers, janitor: Janitor) -> None:
+        self.shared = SharedLayers()
+        self._store = store
+        self._folder = folder / COPIES
+        self._servers = servers
+        self._janitor = janitor
+        self._times_mounted = lru_cache(256)(lambda key: itertools.count())
+
+    def make(self, held: ExitStack, plan: MountSpec, anchor: Anchor | None, *, copies: bool) -> Lower | None:
+        """None if this mount needs the fuse driver. `copies` asks for the difference in a plain layer.
+
+        Raises NeedsStoredStamps.
+        """
+        store, tree, beneath = self._store, plan.state.tree, anchor.stack if anchor else None
+        sparse = sparse_files(store, tree, beneath.tree if beneath else None)
+        if sparse is None:
+            return None
+        stack = Stack(tree, beneath.folders if beneath else ())
+        arrangement = f"overlay+anchor:{anchor.folder.name}" if anchor else "overlay"
+        differs = (
+            not beneath or tree.root.listing != beneath.tree.root.listing or tree.links != beneath.tree.links
+        )
+        copy, covered = None, set[bytes]()
+        try:
+            if sparse:
+                folder = self._sparse_layer(held, plan, sparse)
+                stack, arrangement = (
+                    Stack(tree, (folder, *stack.folders)),
+                    f"{arrangement}+sparse:{folder.name}",
+                )
+            copies = copies and differs and not sparse
+            repositories = self._repositories(plan, beneath, sparse, copies)
+            if copies:
+                # An object that is not here yet, or is damaged, is left for the program that reads it.
+                with suppress(Damaged):
+                    covered = self._doubtful(plan, repositories)
+                    copy = self._difference_layer(held, plan, beneath, stack, repositories)
+                    differs, arrangement = False, f"{arrangement}+copy:{copy.name}"
+            if differs:
+                covered, copy = set(), self._index_layer(held, plan, beneath, stack, repositories, sparse)
+        except OSError:
+            # A state can hold longer paths and larger xattrs than a plain folder takes.
+            return self.make(held, plan, anchor, copies=False) if copies else None
+        regions, view, watch = self._views(held, plan, beneath, differs, tuple(sparse), covered)
+        shown = [plain.shown(folder, plan.top) for folder in stack.folders]
+        paths = [*regions, *([plain.shown(copy, plan.top)] if copy else []), *view, *shown]
+        everything = Stack(tree, (copy, *stack.folders) if copy else stack.folders)
+        indexes = {}
+        for each in repositories:
+            is_inherited = (
+                beneath and trees.lookup(store, beneath.tree.root, each.index_path) == each.index_entry
+            )
+            layers = everything if is_inherited else Stack(tree, (copy,) if copy else ())
+            if each.index_entry.blob and (file := layers.find(each.index_path)):
+                indexes[each.index_path] = each.index_entry.blob, file
+        return Lower(paths, everything.folders, arrangement, watch, differs, indexes)
+
+    def _repositories(
+        self, plan: MountSpec, beneath: Stack | None, sparse: dict[bytes, Entry], copies: bool
+    ) -> list[Repository]:
+        """Those that have files in a plain layer."""
+        store, tree = self._store, plan.state.tree
+        work_trees = git_layers.work_trees_in(store, tree.root, with_ancestors(sparse))
+        if copies:
+            work_trees.update(plain.work_trees(store, tree, beneath.tree if beneath else None))
+        elif beneath:
+            ours, theirs = (each.root.listing or Listing() for each in (tree, beneath.tree))
+            work_trees.update(git_layers.new_work_trees(store, ours, theirs))
+        return git_layers.repositories(store, tree, beneath, work_trees)
+
+    def _doubtful(self, plan: MountSpec, repositories: list[Repository]) -> set[bytes]:
+        """Git would miss an edit to a copy that is made in the copy's own second, so these stay on FUSE."""
+        paths = {path for repository in repositories for path in repository.doubtful_paths()}
+        if paths and plan.state.tree.links:
+            links = links_of(self._store, plan.state.tree.links)
+            paths.update(*(links.groups[links.group_of[path]] for path in paths & links.group_of.keys()))
+        return paths
+
+    def _sparse_layer(self, held: ExitStack, plan: MountSpec, files: dict[bytes, Entry]) -> Path:
+        tree = plan.state.tree
+
+        def fill(folder: Path) -> None:
+            plain.write_layer(self._store, tree, folder, only=with_ancestors([plan.top, *files]))
+
+        linked = any(entry.links > 1 for entry in files.values())
+        return self._plain_layer(held, (tuple(files.items()), plan.top, tree.links if linked else b""), fill)
+
+    def _difference_layer(
+        self,
+        held: ExitStack,
+        plan: MountSpec,
+        beneath: Stack | None,
+        stack: Stack,
+        repositories: list[Repository],
+    ) -> Path:
+        store, tree = self._store, plan.state.tree
+
+        def fill(folder: Path) -> None:
+            plain.write_layer(store, tree, folder, beneath=beneath.tree if beneath else None, downloads=False)
+            for each in repositories:
+                if data := git_layers.served_index(store, tree, each, beneath, stack, lambda path: False):
+                    plain.overwrite(store, tree, folder, each.index_path, data)
+
+        return self._plain_layer(held, ("difference", tree, stack.folders), fill)
+
+    def _index_layer(
+        self,
+        held: ExitStack,
+        plan: MountSpec,
+        beneath: Stack | None,
+        stack: Stack,
+        repositories: list[Repository],
+        sparse: dict[bytes, Entry],
+    ) -> Path | None:
+        store, tree = self._store, plan.state.tree
+        key = "indexes", tree, plan.top, stack.folders
+
+        def served() -> dict[bytes, bytes]:
+            return {
+                each.index_path: data
+                for each in repositories
+                if (data := git_layers.served_index(store, tree, each, beneath, stack, sparse.__contains__))
+            }
+
+        def fill(folder: Path) -> None:
+            plain.write_layer(store, tree, folder, only=with_ancestors([plan.top]))
+            for path, data in (indexes or served()).items():
+                plain.overwrite(store, tree, folder, path, data)
+            if any(path in sparse for each in repositories for path in each.doubtful_paths()):
+                plain.wait_for_next_second()
+
+        indexes = None if key in self.shared else served()
+        return None if indexes == {} else self._plain_layer(held, key, fill)
+
+    def _plain_layer(self, held: ExitStack, key: Hashable, fill: Callable[[Path], None]) -> Path:
+        def make() -> Layer:
+            folder = self._folder / uuid.uuid4().hex[:16]
+            folder.mkdir(parents=True)
+            try:
+                fill(folder)
+            except BaseException:
+                self._janitor.discard(folder)
+                raise
+            return Layer(folder, lambda: self._janitor.discard(folder), is_on_disk=True)
+
+        return self.shared.share(held, key, make).path
+
+    def _views(
+        self,
+        held: ExitStack,
+        plan: MountSpec,
+        beneath: Stack | None,
+        differs: bool,
+        omitted: tuple[bytes, ...],
+        covered: set[bytes],
+    ) -> tuple[list[Path], list[Path], Watch | None]:
+        """The view of the regions and of `covered`, and that of the difference. Each may be absent."""
+        if not (differs or plan.added or covered):
+            return [], [], None
+        tree, top, servers = plan.state.tree, plan.top_entry(self._store), self._servers
+        key = tree, plan.top, beneath.tree if beneath else None
+        server = servers.acquire(prefer=lambda server: (key, server) in self.shared)
+        held.callback(servers.release, server)
+        view = AddView(servers.new_name(), top, plan.top, tree.links, omitted=omitted)
+        if beneath and (under := trees.lookup(self._store, beneath.tree.root, plan.top)):
+            view.under, view.under_links = under.listing, beneath.tree.links
+        own, shared, is_new = [], [], True
+        # Every layer of FUSE costs lookups, so the regions share one with a difference that is mounted only once.
+        is_joint = differs and beneath and plan.added and next(self._times_mounted(key)) == 0
+        if differs and not is_joint:
+            shared = [self.shared.share(held, (key, server), lambda: self._view_layer(server, view)).path]
+            is_new = shared[0].parent.name == view.name
+        if plan.added or covered:
+            if not is_joint:
+                view = AddView(servers.new_name(), top, plan.top, tree.links, (), top.listing, tree.links)
+            view.added, view.covered = tuple(plan.added.values()), tuple(covered)
+            layer = self._view_layer(server, view)
+            held.callback(layer.drop)
+            own = [layer.path]
+        watch = Watch(server, [path.parent.name for path in own + shared], shared=not is_new)
+        return ([], own, watch) if is_joint else (own, shared, watch)
+
+    def _view_layer(self, server: Server, view: AddView) -> Layer:
+        path = self._servers.add_view(server, view)
+        return Layer(path, lambda: self._servers.drop_view(server, view.name))
