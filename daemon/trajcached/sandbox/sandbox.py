@@ -23,6 +23,7 @@ from trajcached.sandbox.process import Process
 from trajcached.sandbox.steps import Cap, Caps, Command, Finish, exit_code_of
 from trajcached.sandbox.streams import Streams, TerminalSize
 from trajcached.sandbox.supervision import OnOutput, Supervision
+from trajfs.mounts.kernel import file_clock_ns
 from trajfs.state import RootKind
 
 _CONNECT_SECONDS = 60
@@ -56,6 +57,7 @@ class Sandbox:
         self._is_closed = self._is_frozen = False
         self._may_have_processes = False
         self._last_pid, self._last_started = 1, 0
+        self._times_when_fresh: list[int] = []
         self._volatile = dict(zip(*link.ask("open_volatile"), strict=True))
 
     def run(
@@ -195,7 +197,18 @@ class Sandbox:
 
     def has_volatile_files(self) -> bool:
         """Whether /dev, /dev/shm or the generated files in /etc differ from a fresh sandbox's."""
-        return next(self.save_volatile_files(), None) is not None
+        # Adding to a folder moves its ctime, unless that happens within the tick in which it was last moved.
+        tick_ns = file_clock_ns()
+        folders = {path: self._volatile[path] for path in volatile.FOLDERS if path in self._volatile}
+        times = [os.fstat(folder).st_ctime_ns for folder in folders.values()]
+        if times != self._times_when_fresh:
+            if any(volatile.save(folders)):
+                return True
+            if all(time_ns < tick_ns for time_ns in times):
+                self._times_when_fresh = times
+        return any(
+            volatile.save({path: file for path, file in self._volatile.items() if path not in folders})
+        )
 
     def save_volatile_files(self) -> Iterator[bytes]:
         """Works until `close`, in a frozen or dead sandbox too. Equal files give equal bytes."""
