@@ -91,6 +91,8 @@ OPERATIONS = [
               "Exec", lambda s, x: {"target": x, "action": _action("touch", x)}, Scene.branch),
     Operation("interrupt", FLAT, "interrupt {x}", lambda s, x: s.client.interrupt(x),
               "Interrupt", lambda s, x: {"branch": x}, Scene.running),
+    Operation("checkpoint, no processes", FLAT, "checkpoint {s.long}", lambda s, x: s.client.checkpoint(s.long),
+              "Checkpoint", lambda s, x: {"target": s.long}),
     Operation("log", "steps", "log {s.long}", lambda s, x: s.client.log(s.long),
               "Log", lambda s, x: {"branch": s.long}),
     Operation("branches", "branches", "branches", lambda s, x: s.client.branches(), "ListBranches"),

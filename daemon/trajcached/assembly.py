@@ -21,11 +21,13 @@ from trajcached.cache.calls import Calls
 from trajcached.cache.database import Database
 from trajcached.cache.remote import Remote
 from trajcached.cache.tool_file import ToolFile
+from trajcached.execution.checkpoints import Checkpoints
 from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine, StepHit
 from trajcached.execution.executor import Executor
 from trajcached.execution.private_folder import PrivateFolder
 from trajcached.execution.recorder import Recorder
+from trajcached.fleet.checkpoint_signer import CheckpointSigner
 from trajcached.fleet.keys import Keys
 from trajcached.fleet.locations import Locations
 from trajcached.host.fingerprint import Fingerprints
@@ -46,6 +48,8 @@ from trajcached.records.history import StoredHistory
 from trajcached.records.verifiers import Verifiers
 from trajcached.rpc.parts import Parts
 from trajcached.sandbox import Sandboxes
+from trajcached.sandbox.criu import Criu
+from trajcached.sandbox.steps import Caps
 from trajcached.space.budget import Budget
 from trajcached.space.holdings import Holdings
 from trajcached.space.maintenance import Maintenance
@@ -108,8 +112,12 @@ def assemble(
     step_hits, recipe_hits = Sample[StepHit](config.shadow_rate), Sample[RecipeHit](config.shadow_rate)
     calls, private = Calls(ledger, db.quarantine, config), PrivateFolder(config.store / "private")
     recorder = Recorder(db, fingerprints, remote)
-    containers = Containers(mounter, sandboxes, limits)
-    executor = Executor(db.graph, calls, recorder, containers, fingerprints)
+    criu = Criu(config.criu)
+    cleanup.callback(criu.close)
+    signer, ceiling = CheckpointSigner(keys, config.checkpoint_keys), Caps.of(limits.step_caps())
+    checkpoints = Checkpoints(store, db.graph, criu, sandboxes, fingerprints, signer, ceiling, scratch)
+    containers = Containers(mounter, sandboxes, checkpoints, limits)
+    executor = Executor(db.graph, calls, recorder, containers, fingerprints, checkpoints)
     engine = Engine(
         db, calls, executor, containers, fingerprints, remote, limiter, admission, step_hits, scratch
     )
@@ -118,7 +126,7 @@ def assemble(
     targets = Targets(db, remote, rollouts.catch_up)
     recipes = Recipes(db, targets, engine, remote, recipe_hits)
     auditor = Auditor(db, calls, targets, engine, recipes)
-    forks = Forks(db, engine, containers, Replayer(db, calls, engine, executor, containers))
+    forks = Forks(db, engine, containers, Replayer(db, calls, engine, executor, containers), rollouts)
     user_mounts = UserMounts(db, calls, mounter, recorder, engine, rollouts, admission, mounts_folder)
 
     book = RecordBook(ledger, db.events, db.branches)
@@ -140,7 +148,7 @@ def assemble(
         tool_file.watch,
         partial(auditor.run, step_hits),
         partial(auditor.run, recipe_hits),
-        partial(_keep_tidy, db, rollouts),
+        partial(_keep_tidy, db, rollouts, checkpoints),
         budget.watch,
         monitor.keep_counts,
         reserve.keep_filled,
@@ -182,7 +190,7 @@ def assemble(
     return parts, tasks
 
 
-async def _keep_tidy(db: Database, rollouts: Rollouts) -> None:
+async def _keep_tidy(db: Database, rollouts: Rollouts, checkpoints: Checkpoints) -> None:
     def flush(_: object) -> None:
         db.events.trim()
         db.ledger.flush()
@@ -191,6 +199,8 @@ async def _keep_tidy(db: Database, rollouts: Rollouts) -> None:
         await trio.sleep(_TIDY_SECONDS)
         try:
             await rollouts.tidy()
+            if checkpoints.has_images:
+                await in_thread(lambda _: checkpoints.drop_old_images())
             if db.ledger.has_unflushed:
                 await in_thread(flush)
         except TrajCacheError as error:

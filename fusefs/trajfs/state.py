@@ -100,8 +100,8 @@ class State(Struct, frozen=True, array_like=True, dict=True):
         return bool(self.memory and self.memory.checkpoint)
 
     @property
-    def without_memory(self) -> "State":
-        return msgspec.structs.replace(self, memory=None) if self.memory else self
+    def without_checkpoint(self) -> "State":
+        return msgspec.structs.replace(self, memory=None) if self.is_checkpoint else self
 
     @property
     def shown(self) -> bytes:

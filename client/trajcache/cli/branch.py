@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 )
 @click.option("--accept-inexact", is_flag=True, help="Replay the steps of processes that cannot be copied.")
 @click.option("--files-only", is_flag=True, help="Leave a live branch's processes out of the forks.")
+@click.option(
+    "--checkpoints", is_flag=True, help="Keep running processes after each step, so that any step forks."
+)
 @click.option("--job", default="", metavar="NAME", help="The run that the branches are part of.")
 @click.option("--task", default="", metavar="NAME", help="The problem that they work on.")
 def branch(
@@ -33,6 +36,7 @@ def branch(
     lifetime: float | None,
     accept_inexact: bool,
     files_only: bool,
+    checkpoints: bool,
     job: str,
     task: str,
 ) -> int | None:
@@ -50,14 +54,18 @@ def branch(
 
         if siblings[0].isdecimal():
             raise click.UsageError(f"give the number of branches as -n {siblings[0]}")
-        if count is not None or reuse or lifetime is not None or job or task or accept_inexact or files_only:
+        if (
+            count is not None
+            or lifetime is not None
+            or any((reuse, job, task, accept_inexact, files_only, checkpoints))
+        ):
             raise click.UsageError(
                 "sibling recipes give states, not branches, so they take no branch options"
             )
         return realize_siblings(session, target, siblings)
     request = branch_request(target, 1 if count is None else count, reuse, accept_inexact, lifetime)
     request.job, request.task = label_text(job), label_text(task)
-    request.files_only = files_only
+    request.files_only, request.checkpoints = files_only, checkpoints
     if names_a_recipe(target):
         from trajcache.cli.recipes import realize_aloud
 

@@ -14,6 +14,7 @@ COMMANDS = {
         "branch": ("branch", "Start rollouts from a target"),
         "exec": ("steps", "Run or reuse one step"),
         "interrupt": ("history", "End a branch's running command, and keep its step"),
+        "checkpoint": ("history", "Store a branch's files and running processes"),
         "log": ("history", "List a branch's steps"),
         "branches": ("history", "List the branches"),
         "jobs": ("history", "List the jobs"),

@@ -85,6 +85,18 @@ def release(session: Session, branches: tuple[str, ...]) -> None:
 
 @command()
 @click.argument("branch", shell_complete=complete_target)
+def checkpoint(session: Session, branch: str) -> None:
+    """Store a branch's files and running processes as one state, and print its id. The processes run on.
+
+    Examples:
+      trajctl tag warm "$(trajctl checkpoint "$branch")"
+    """
+    state = session.client.checkpoint(branch)
+    session.answer({"state": state}, state)
+
+
+@command()
+@click.argument("branch", shell_complete=complete_target)
 def interrupt(session: Session, branch: str) -> int:
     """End a branch's running command, as a timeout would, and keep what it wrote. Exits 1 if none was running.
 

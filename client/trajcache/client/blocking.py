@@ -191,13 +191,14 @@ class Client(FileCalls, OtherServices):
         lifetime: float | None = None,
         accept_inexact: bool = False,
         files_only: bool = False,
+        checkpoints: bool = False,
         job: str = "",
         task: str = "",
     ) -> Branches[Branch]:
         """Start `n` rollouts, to be released after `lifetime` seconds. A branch passes its history on."""
         request = branch_request(target_text(target), n, reuse, accept_inexact, lifetime)
         request.job, request.task = label_text(job), label_text(task)
-        request.files_only = files_only
+        request.files_only, request.checkpoints = files_only, checkpoints
         return Branches(self.connection.unary("Branch", request, pb.BranchResponse), self.attach)
 
     def attach(self, branch: Target) -> Branch:
@@ -228,6 +229,11 @@ class Client(FileCalls, OtherServices):
         """End the branch's running command, if it has one. Its step returns as "cancelled", and its files are kept."""
         request = pb.InterruptRequest(branch=target_text(branch))
         return self.connection.unary("Interrupt", request, pb.InterruptResponse).interrupted
+
+    def checkpoint(self, branch: Target) -> StateId:
+        """A state with the branch's files and its running processes. Branches that start there have both."""
+        request = pb.CheckpointRequest(target=target_text(branch))
+        return StateId(self.connection.unary("Checkpoint", request, pb.CheckpointResponse).state)
 
     def release(self, *branches: Target) -> None:
         """End branches and their processes. They can be exported and forked for the retention period."""

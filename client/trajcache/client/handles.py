@@ -110,12 +110,22 @@ class Branch(BranchHandle):
         lifetime: float | None = None,
         accept_inexact: bool = False,
         files_only: bool = False,
+        checkpoints: bool = False,
     ) -> Branches["Branch"]:
         """Continue `n` ways from the head, or from after step `at`."""
         target = self.id if at is None else self.at(at)
         return self.client.branch(
-            target, n, reuse=reuse, lifetime=lifetime, accept_inexact=accept_inexact, files_only=files_only
+            target,
+            n,
+            reuse=reuse,
+            lifetime=lifetime,
+            accept_inexact=accept_inexact,
+            files_only=files_only,
+            checkpoints=checkpoints,
         )
+
+    def checkpoint(self) -> StateId:
+        return self.client.checkpoint(self.id)
 
     def head(self) -> StateId:
         return self.client.describe(self.id).state

@@ -922,6 +922,7 @@ class BranchRequest(_message.Message):
     LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
     PREFIX_ONLY_FIELD_NUMBER: _builtins.int
     FILES_ONLY_FIELD_NUMBER: _builtins.int
+    CHECKPOINTS_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     target: _builtins.str
@@ -938,6 +939,8 @@ class BranchRequest(_message.Message):
     """Leave `branches` empty in the reply, and work the ids out from `prefix`."""
     files_only: _builtins.bool
     """Leave a live branch's processes out. The forks have its files and its history."""
+    checkpoints: _builtins.bool
+    """Take a checkpoint after each step that leaves processes, so that any BRANCH@N forks exactly. Forks inherit this."""
     job: _builtins.str
     """The run that the branches are part of, and the problem that they work on: up to 400 bytes each.
     Empty inherits from a forked branch.
@@ -953,12 +956,13 @@ class BranchRequest(_message.Message):
         lifetime_seconds: _builtins.float = ...,
         prefix_only: _builtins.bool = ...,
         files_only: _builtins.bool = ...,
+        checkpoints: _builtins.bool = ...,
         job: _builtins.str = ...,
         task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept_inexact", b"accept_inexact", "count", b"count", "files_only", b"files_only", "job", b"job", "lifetime_seconds", b"lifetime_seconds", "prefix_only", b"prefix_only", "reuse", b"reuse", "target", b"target", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept_inexact", b"accept_inexact", "checkpoints", b"checkpoints", "count", b"count", "files_only", b"files_only", "job", b"job", "lifetime_seconds", b"lifetime_seconds", "prefix_only", b"prefix_only", "reuse", b"reuse", "target", b"target", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1193,6 +1197,44 @@ class InterruptResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InterruptResponse: _TypeAlias = InterruptResponse  # noqa: Y015
+
+@_typing.final
+class CheckpointRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: _builtins.int
+    target: _builtins.str
+    def __init__(
+        self,
+        *,
+        target: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckpointRequest: _TypeAlias = CheckpointRequest  # noqa: Y015
+
+@_typing.final
+class CheckpointResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    state: _builtins.str
+    def __init__(
+        self,
+        *,
+        state: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckpointResponse: _TypeAlias = CheckpointResponse  # noqa: Y015
 
 @_typing.final
 class ReleaseRequest(_message.Message):

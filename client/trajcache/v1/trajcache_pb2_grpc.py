@@ -85,6 +85,11 @@ class TrajCacheServiceStub(object):
                 request_serializer=trajcache_dot_v1_dot_trajcache__pb2.InterruptRequest.SerializeToString,
                 response_deserializer=trajcache_dot_v1_dot_trajcache__pb2.InterruptResponse.FromString,
                 _registered_method=True)
+        self.Checkpoint = channel.unary_unary(
+                '/trajcache.v1.TrajCacheService/Checkpoint',
+                request_serializer=trajcache_dot_v1_dot_trajcache__pb2.CheckpointRequest.SerializeToString,
+                response_deserializer=trajcache_dot_v1_dot_trajcache__pb2.CheckpointResponse.FromString,
+                _registered_method=True)
         self.Release = channel.unary_unary(
                 '/trajcache.v1.TrajCacheService/Release',
                 request_serializer=trajcache_dot_v1_dot_trajcache__pb2.ReleaseRequest.SerializeToString,
@@ -260,6 +265,14 @@ class TrajCacheServiceServicer(object):
     def Interrupt(self, request, context):
         """Ends the command that a branch is running, as a timeout would: its Exec answers with ENDING_CANCELLED,
         and the branch keeps what the command wrote.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Checkpoint(self, request, context):
+        """A state that holds a live branch's files and processes. For any other target, its state as it is.
+        FAILED_PRECONDITION, with the cause, if the processes cannot be copied exactly. They run on either way.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -458,6 +471,11 @@ def add_TrajCacheServiceServicer_to_server(servicer, server):
                     servicer.Interrupt,
                     request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.InterruptRequest.FromString,
                     response_serializer=trajcache_dot_v1_dot_trajcache__pb2.InterruptResponse.SerializeToString,
+            ),
+            'Checkpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.Checkpoint,
+                    request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.CheckpointRequest.FromString,
+                    response_serializer=trajcache_dot_v1_dot_trajcache__pb2.CheckpointResponse.SerializeToString,
             ),
             'Release': grpc.unary_unary_rpc_method_handler(
                     servicer.Release,
@@ -831,6 +849,33 @@ class TrajCacheService(object):
             '/trajcache.v1.TrajCacheService/Interrupt',
             trajcache_dot_v1_dot_trajcache__pb2.InterruptRequest.SerializeToString,
             trajcache_dot_v1_dot_trajcache__pb2.InterruptResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Checkpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trajcache.v1.TrajCacheService/Checkpoint',
+            trajcache_dot_v1_dot_trajcache__pb2.CheckpointRequest.SerializeToString,
+            trajcache_dot_v1_dot_trajcache__pb2.CheckpointResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -31,6 +31,7 @@ class BranchRollout(Rollout):
         self.key, self.group = branch.record.id, branch.cohort
         self.reuse = branch.record.reuse
         self.keeps_processes = self.keeps_container = not branch.throwaway
+        self.takes_checkpoints = branch.takes_checkpoints
 
     @property
     def is_live(self) -> bool:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from msgspec.structs import replace
 
 from trajcache.actions import Limits
+from trajcache.names import StateId
 from trajcached.base.waiting import Stop
 from trajcached.cache.calls import Call
 from trajcached.cache.outputs import Transcript
@@ -50,6 +51,15 @@ class Container:
         self.is_live = False
         # What its processes were given, by action digest. They are kept nowhere else, and a replay needs them.
         self.secrets: dict[bytes, Mapping[str, bytes]] = {}
+        # The checkpoint that its processes were last stored in or restored from. The next shares pages with it.
+        self.last_checkpoint: StateId | None = None
+
+    @property
+    def sandbox(self) -> Sandbox:
+        """Opened on first use."""
+        if self._sandbox is None:
+            self._sandbox = self._sandboxes.open(self.mount.path, self.mount.settled.config.kind)
+        return self._sandbox
 
     @property
     def has_sandbox(self) -> bool:
@@ -82,9 +92,7 @@ class Container:
 
     def begin(self, call: Call, transcript: Transcript) -> Running:
         """The caller removes the command from `running`."""
-        if self._sandbox is None:
-            self._sandbox = self._sandboxes.open(self.mount.path, self.mount.settled.config.kind)
-        command = Running(call, transcript, self._sandbox, self.is_busy)
+        command = Running(call, transcript, self.sandbox, self.is_busy)
         # Any process can print what another was given.
         for secrets in self.secrets.values():
             transcript.mask(secrets.values())
@@ -155,7 +163,7 @@ class Container:
         self.private, self.is_live = private, is_live
         if not is_live:
             self.secrets = {}
-        return self.mount.settle(state)
+        return self.mount.settle(state.without_checkpoint)
 
     def end_processes(self) -> None:
         if self._sandbox:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from trajcache.errors import LimitExceeded
 from trajcached.base.config import DaemonLimits
+from trajcached.execution.checkpoints import Checkpoints, ProcessCopy
 from trajcached.execution.container import Container
 from trajcached.execution.rollout import Rollout
 from trajcached.sandbox import Sandboxes
@@ -24,7 +25,10 @@ class Containers:
     kept only for the kernel's caches, and may be closed at any time.
     """
 
-    def __init__(self, mounter: Mounter, sandboxes: Sandboxes, limits: DaemonLimits) -> None:
+    def __init__(
+        self, mounter: Mounter, sandboxes: Sandboxes, checkpoints: Checkpoints, limits: DaemonLimits
+    ) -> None:
+        self._checkpoints = checkpoints
         self._mounter, self._sandboxes, self._limits = mounter, sandboxes, limits
         self._lock = threading.Lock()
         self._in_use: dict[Hashable, Container] = {}
@@ -51,6 +55,20 @@ class Containers:
         with self._lock:
             self._in_use[rollout.key] = container
         return container
+
+    def restore(self, rollout: Rollout, copy: ProcessCopy) -> None:
+        """Give the rollout a live container with the copy's processes, on the files of its head. Raises NotExact."""
+        self.close(rollout.key)
+        container = self._open(rollout, copy.state, copy.image.notes.files.inodes)
+        try:
+            self._checkpoints.restore(container.sandbox, copy.image, rollout.private)
+        except BaseException:
+            container.close()
+            raise
+        container.is_live, container.secrets = True, dict(copy.secrets)
+        container.last_checkpoint = copy.state.id
+        with self._lock:
+            self._in_use[rollout.key] = container
 
     def put_back(self, key: Hashable) -> None:
         """Unless it is busy, the container becomes idle, and the longest idle may go to make room."""
@@ -146,8 +164,10 @@ class Containers:
             self._in_use.clear()
         _close(containers)
 
-    def _open(self, rollout: Rollout, head: State) -> Container:
-        mount = self._mounter.mount(head, seed=rollout.seed, private=rollout.private)
+    def _open(self, rollout: Rollout, head: State, inodes: dict[bytes, int] | None = None) -> Container:
+        mount = self._mounter.mount(
+            head.without_checkpoint, seed=rollout.seed, private=rollout.private, inodes=inodes
+        )
         return Container(mount, rollout.private, self._sandboxes)
 
     def _pop_idle(self, key: Hashable) -> Container | None:

@@ -20,6 +20,7 @@ from trajcached.cache.database import Database
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.remote import Remote
 from trajcached.cache.reuse import Judgement
+from trajcached.execution.checkpoints import ProcessCopy
 from trajcached.execution.containers import Containers
 from trajcached.execution.edits import Edit, apply_settings, copy_files
 from trajcached.execution.executor import Executor
@@ -60,7 +61,8 @@ class Engine:
         self._rebuilds = KeyedLocks()
 
     def rollout(self, head: StateId, purpose: Purpose, seed: bytes = b"") -> Rollout:
-        return Rollout(self._graph, self._events, head, purpose, seed)
+        is_live = self._graph.is_checkpoint(head)
+        return Rollout(self._graph, self._events, head, purpose, seed, is_live=is_live)
 
     def transcript(
         self, secrets: Mapping[str, bytes], notify: Callable[[Transcript], None] | None = None
@@ -207,6 +209,16 @@ class Engine:
     async def review(self, rollout: Rollout) -> None:
         if rollout.is_live:
             await in_thread(lambda _: self._executor.review(rollout))
+
+    async def checkpoint(self, rollout: Rollout) -> StateId:
+        """Its head, with its processes in it if it has any. Raises NotExact."""
+        self._admission.check()
+        return await in_thread(lambda _: self._executor.checkpoint(rollout))
+
+    async def restore(self, rollout: Rollout, copy: ProcessCopy | None) -> None:
+        """Start the copy's processes, or else those of its head. The caller discards it if this raises NotExact."""
+        await self.make_present(rollout.head)
+        await in_thread(lambda _: self._executor.restore(rollout, copy))
 
     async def end(self, rollout: Rollout, lost: str = "") -> None:
         """End its processes, keep what they wrote, and close its container, even if the caller is cancelled."""

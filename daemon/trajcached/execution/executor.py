@@ -6,10 +6,11 @@ Commands run at the same time. Their beginnings and landings, and all else, take
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
-from trajcache.errors import InvalidInput, TrajCacheError
+from trajcache.errors import InvalidInput, Refused, TrajCacheError
 from trajcache.history import Owner
 from trajcache.names import StateId
 from trajcached.base import clock
@@ -17,6 +18,7 @@ from trajcached.base.waiting import Stop
 from trajcached.cache.calls import Call, Calls
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.reuse import LIVE, PRIVATE, Judgement
+from trajcached.execution.checkpoints import Checkpoints, ProcessCopy, TakeMemory
 from trajcached.execution.container import Container
 from trajcached.execution.containers import Containers
 from trajcached.execution.edits import Edit
@@ -26,13 +28,17 @@ from trajcached.execution.uploads import Upload, write_uploads
 from trajcached.execution.work import Put, Ran, Saved, Setting, Start, Work
 from trajcached.host.fingerprint import Fingerprints
 from trajcached.sandbox import Finish
+from trajcached.sandbox.criu import Image, NotExact
 from trajcached.tables.graph import Graph
 from trajfs.mounts import Snapshot
 from trajfs.state import RunConfig
 from trajfs.store import Batch
 
 RESTARTED = "the daemon was restarted"
+NO_CHECKPOINT = "no checkpoint was taken: "
 _WRITTEN_SINCE = Saved(Judgement("live", "running processes wrote this after the last step"))
+_CHECKPOINT = Saved(Judgement("live", "a checkpoint of the running processes was taken"))
+_NOT_RESTORED = Saved(Judgement("live", "the checkpoint could not be restored, and these are its files"))
 _LEFT_BEHIND = Saved(Judgement("live", "the last processes ended, and this is what they left"))
 
 
@@ -44,7 +50,9 @@ class Executor:
         recorder: Recorder,
         containers: Containers,
         fingerprints: Fingerprints,
+        checkpoints: Checkpoints,
     ) -> None:
+        self._checkpoints = checkpoints
         self._graph, self._calls, self._recorder = graph, calls, recorder
         self._containers, self._fingerprints = containers, fingerprints
 
@@ -53,6 +61,7 @@ class Executor:
     ) -> StepOutcome:
         limits = self._calls.limits(call.action)
         with rollout.lock:
+            self.wake(rollout)
             if rollout.purpose == "branch" and rollout.keeps_processes and not rollout.is_live:
                 self._containers.check_room()
             with self._using(rollout) as container:
@@ -86,6 +95,7 @@ class Executor:
             return outcome
 
     def put(self, rollout: Rollout, uploads: Iterable[Upload], owner: Owner = "agent") -> StepOutcome:
+        self.wake(rollout)
         with rollout.lock, self._using(rollout) as container:
             container.disturb()
             start, is_busy = Start.now(), container.is_busy
@@ -98,6 +108,7 @@ class Executor:
         self, rollout: Rollout, call: Call, miss: Judgement, transcript: Transcript, edit: Edit
     ) -> StepOutcome:
         """A step that runs no program. One that cannot be made fails as a command would."""
+        self.wake(rollout)
         with rollout.lock, self._using(rollout) as container:
             had_company, is_busy, parent = container.disturb(), container.is_busy, container.mount.settled
             miss = OVERLAP if had_company else LIVE if is_busy else PRIVATE if rollout.has_private else miss
@@ -120,7 +131,8 @@ class Executor:
                 return
             container = self._containers.busy(rollout.key)
             if container is None:
-                self._revive(rollout)
+                if not self._graph.is_checkpoint(rollout.head):
+                    self._revive(rollout)
             elif container.running:
                 return
             elif container.fault:
@@ -157,11 +169,54 @@ class Executor:
             if had_processes:
                 self._recorder.note_no_processes(rollout, lost)
 
+    def wake(self, rollout: Rollout) -> None:
+        """Restore the processes of a rollout that is at a checkpoint and has none here yet.
+
+        If that fails, a branch goes on from its files, and anything else is Refused.
+        """
+        with rollout.lock:
+            if not self._is_asleep(rollout):
+                return
+            try:
+                self.restore(rollout, None)
+            except NotExact as cause:
+                if rollout.purpose != "branch" or not rollout.keeps_processes:
+                    raise Refused(f"the checkpoint {rollout.head[:12]} cannot be restored: {cause}") from None
+                self._save(rollout, _NOT_RESTORED, has_processes=False)
+                self._recorder.note_no_processes(rollout, f"their checkpoint cannot be restored: {cause}")
+
+    def restore(self, rollout: Rollout, copy: ProcessCopy | None) -> None:
+        """Start the copy's processes, or else those of the rollout's head. Raises NotExact."""
+        if rollout.keeps_processes:
+            self._containers.check_room()
+        self._containers.restore(rollout, copy or self._checkpoints.load(rollout.head))
+
+    def checkpoint(self, rollout: Rollout) -> StateId:
+        """Move a live rollout's head on to a checkpoint, and give its head. Raises NotExact."""
+        with rollout.lock:
+            self.review(rollout)
+            if rollout.is_live and not self._is_asleep(rollout):
+                self._save(rollout, _CHECKPOINT, has_processes=True, memory=self._checkpoints.stored)
+            return rollout.head
+
+    def copy_processes(self, rollout: Rollout) -> ProcessCopy | None:
+        """Into memory alone, with the head moved on to the files of that moment. Raises NotExact."""
+        with rollout.lock:
+            self.review(rollout)
+            if not (rollout.is_live and (container := self._containers.busy(rollout.key))):
+                return None
+            images: list[Image] = []
+            self._save(
+                rollout, _WRITTEN_SINCE, has_processes=True, memory=partial(self._checkpoints.aside, images)
+            )
+            return ProcessCopy(self._graph.state(rollout.head), images[0], dict(container.secrets))
+
     def hand_over(self, owner: Rollout, guest: Rollout, lost: str) -> None:
         """Give a live rollout's container, processes and all, to one with the same head."""
         with owner.lock:
             self._containers.rename(owner.key, guest.key)
-            self._recorder.note_no_processes(owner, lost)
+            if not self._graph.is_checkpoint(owner.head):  # else it is restored from there
+                self._recorder.note_no_processes(owner, lost)
 
     def peek(self, rollout: Rollout) -> StateId:
         """The files as they are now, stored without making a step of them."""
@@ -171,14 +226,23 @@ class Executor:
                 return rollout.head
             return self._recorder.store_aside(partial(container.snapshot, is_quiet=False), rollout.head)
 
+    def _is_asleep(self, rollout: Rollout) -> bool:
+        return (
+            rollout.is_live
+            and not self._containers.busy(rollout.key)
+            and self._graph.is_checkpoint(rollout.head)
+        )
+
     def _revive(self, rollout: Rollout) -> None:
         """The rollout is live by its history, but has no processes here."""
         was_replayed = rollout.key in self._containers
         self._recorder.note_no_processes(rollout, "the replay left none" if was_replayed else RESTARTED)
 
-    def _save(self, rollout: Rollout, work: Saved, *, has_processes: bool) -> None:
+    def _save(
+        self, rollout: Rollout, work: Saved, *, has_processes: bool, memory: TakeMemory | None = None
+    ) -> None:
         with self._using(rollout) as container:
-            self._land(rollout, container, work, Start.now(), True, has_processes)
+            self._land(rollout, container, work, Start.now(), True, has_processes, memory=memory)
         if rollout.is_live and not has_processes:
             self._recorder.note_no_processes(rollout, "")
 
@@ -191,6 +255,7 @@ class Executor:
         was_live: bool,
         is_live: bool,
         config: RunConfig | None = None,
+        memory: TakeMemory | None = None,
     ) -> StepOutcome | None:
         """Record the work, and leave the container equal to the new head, or closed. `config` is the new head's."""
         setting = Setting(
@@ -204,11 +269,29 @@ class Executor:
             bool(container.secrets),
         )
 
-        def take_snapshot(batch: Batch, window: tuple[int, int] | None, keeps_private: bool) -> Snapshot:
+        def take_files(batch: Batch, window: tuple[int, int] | None, keeps_private: bool) -> Snapshot:
             taken = container.snapshot(batch, window, keeps_private, is_quiet=not is_live)
             return replace(taken, state=replace(taken.state, config=config)) if config else taken
 
-        outcome, snapshot, state = self._recorder.record(rollout, take_snapshot, setting, work)
+        def take(memory: TakeMemory | None, batch: Batch, *how: Any) -> Snapshot:
+            files = partial(take_files, batch, *how)
+            taken = memory(container, batch, files) if memory else files()
+            # Looking at processes that have written nothing does not leave their checkpoint behind.
+            if work is _WRITTEN_SINCE and taken.state.id == setting.parent.without_checkpoint.id:
+                return replace(taken, state=setting.parent)
+            return taken
+
+        if is_live and rollout.takes_checkpoints and not isinstance(work, Saved):
+            try:
+                landed = self._recorder.record(
+                    rollout, partial(take, self._checkpoints.stored), setting, work
+                )
+            except NotExact as cause:
+                setting = replace(setting, remark=f"{NO_CHECKPOINT}{cause}")
+                landed = self._recorder.record(rollout, partial(take, None), setting, work)
+        else:
+            landed = self._recorder.record(rollout, partial(take, memory), setting, work)
+        outcome, snapshot, state = landed
         is_exact = rollout.keeps_container and container.settle(state, snapshot.private, is_live=is_live)
         if not (is_exact or is_live):
             self._containers.close(rollout.key)

@@ -144,7 +144,7 @@ class Recorder:
                 execution,
                 "executed",
                 work.miss.cause,
-                reason,
+                f"{reason}; {setting.remark}" if setting.remark else reason,
                 live=setting.stays_live,
                 private=snapshot.private if snapshot.private != setting.private else None,
                 not_recorded=flaws.not_recorded,
@@ -175,7 +175,11 @@ class Recorder:
         breach: tuple[str, ...] = ()
         # Otherwise the changes may be those of another process, or of an earlier step that was not stored.
         had_mount_to_itself = ran.miss.cause not in ("live", "mixed")
-        if call.invocation.mutates is False and state.id != parent.id and had_mount_to_itself:
+        if (
+            call.invocation.mutates is False
+            and state.without_checkpoint.id != parent.id
+            and had_mount_to_itself
+        ):
             paths = comparison.differing_paths(self._store, parent, state)
             claim = f"it is declared not to mutate, but {comparison.summary(call.action)} changed the state"
             breach = (claim, *(f"{path} changed" for path in paths))

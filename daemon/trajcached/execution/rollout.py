@@ -55,7 +55,14 @@ class Rollout:
     """
 
     def __init__(
-        self, graph: Graph, events: Events, head: StateId, purpose: Purpose, seed: bytes = b""
+        self,
+        graph: Graph,
+        events: Events,
+        head: StateId,
+        purpose: Purpose,
+        seed: bytes = b"",
+        *,
+        is_live: bool = False,
     ) -> None:
         self._graph, self._events = graph, events
         self.head = head
@@ -70,7 +77,9 @@ class Rollout:
         self.keeps_entropy_writes = purpose in ("branch", "replay")
         # Rollouts of one group share a place in the queue for sandboxes.
         self.group = self.seed
-        self._holding = self._is_live = False
+        # Whether each step that leaves processes results in a checkpoint.
+        self.takes_checkpoints = False
+        self._holding, self._is_live = False, is_live
         self._private: PrivateFiles = ()
         self._tried: set[tuple[StateId, bytes]] = set()
 

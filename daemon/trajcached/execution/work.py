@@ -34,6 +34,7 @@ class Setting(Struct, frozen=True):
     `was_live` says that other processes ran during the work, and `stays_live` that the rollout keeps some.
     `saw_secrets` is about those processes. A user's mount keeps its own file times, so its own state is
     stored even if the step adopts another. `tag` is given to the result in the change that names it.
+    `remark` is added to the step's reason.
     """
 
     parent: State
@@ -46,6 +47,7 @@ class Setting(Struct, frozen=True):
     saw_secrets: bool = False
     is_users_mount: bool = False
     tag: str = ""
+    remark: str = ""
 
 
 class Ran(Struct, frozen=True):

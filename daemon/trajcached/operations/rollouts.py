@@ -1,5 +1,6 @@
 """What callers do with one branch: step it, read it, and release it."""
 
+import os
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -7,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 import trio
 from msgspec.structs import replace
 
-from trajcache.errors import Refused
+from trajcache.errors import Refused, TrajCacheError
 from trajcache.history import Owner
 from trajcache.names import BranchId, StateId
 from trajcached.base import clock
@@ -17,13 +18,15 @@ from trajcached.cache.database import Database
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.reuse import LIVE, Judgement
 from trajcached.execution.branch_rollout import BranchRollout
+from trajcached.execution.checkpoints import ProcessCopy
 from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine
-from trajcached.execution.executor import RESTARTED, Executor
+from trajcached.execution.executor import NO_CHECKPOINT, RESTARTED, Executor
 from trajcached.execution.private_folder import PrivateFolder
 from trajcached.execution.rollout import OVERLAP, StepOutcome
 from trajcached.execution.uploads import Upload
 from trajcached.operations.targets import Target
+from trajcached.sandbox.criu import NotExact
 from trajcached.tables.branches import Branch, Cohort, ForkPoint
 
 Taken = tuple[StepOutcome, Branch]
@@ -80,6 +83,67 @@ class Rollouts:
         async with self.sharing(target) as rollout:
             return await self._engine.put(rollout, uploads, owner), rollout.branch
 
+    async def checkpoint(self, target: Target) -> StateId:
+        """The target's state, with a live branch's processes in it."""
+        if target.point.live_since is None:
+            return target.state
+        try:
+            if target.branch is None:
+                self.check_has_memory(target.point)
+                return target.state
+            with self._using(target.branch.record.id) as rollout:
+                return await self._engine.checkpoint(rollout)
+        except NotExact as cause:
+            raise refusal_of_live(target.point, f"no checkpoint of them can be had: {cause}") from None
+
+    def without_processes(self, point: ForkPoint) -> ForkPoint:
+        """Safe in any thread."""
+        with self._ledger.change() as change:
+            return replace(point, state=self._graph.files_of(change, point.state), live_since=None, lost="")
+
+    def check_has_memory(self, point: ForkPoint) -> None:
+        """Raises NotExact if the processes of a past step are in no checkpoint."""
+        if not self._graph.is_checkpoint(point.state):
+            assert point.parent is not None
+            steps = self._branches.history(point.parent.record, max(point.index - 1, 0), point.index)
+            cause = "".join(step.reason.partition(NO_CHECKPOINT)[2] for step in steps)
+            raise NotExact(
+                cause or "none was taken at that step, as on a branch that is made with `checkpoints`"
+            )
+
+    async def copy_processes(
+        self, branch: Branch, *, may_store: bool, must_be_unmoved: bool
+    ) -> tuple[ForkPoint, ProcessCopy | None] | None:
+        """The branch's head as it is now, with a copy of its processes unless the head holds them or it has none.
+
+        Gives None if it must be unmoved, and has taken a step since it was `branch`. Raises NotExact.
+        """
+
+        def take(_: object) -> tuple[ForkPoint, ProcessCopy | None] | None:
+            with rollout.lock:
+                if must_be_unmoved and self._branches.has_acted(rollout.branch, branch.record.length):
+                    return None
+                container, copy = self._containers.busy(rollout.key), None
+                if may_store and not (container and container.secrets):
+                    self._executor.checkpoint(rollout)
+                else:
+                    copy = self._executor.copy_processes(rollout)
+                return self._branches.point(rollout.branch), copy
+
+        with self._using(branch.record.id) as rollout:
+            return await in_thread(take)
+
+    async def exec_on_copy(
+        self, point: ForkPoint, copy: ProcessCopy | None, call: Call, transcript: Transcript
+    ) -> Taken:
+        """Run a command among copies of the point's processes, as the one step of a throwaway fork. Raises NotExact."""
+        with self._rollout(None, point) as guest:
+            try:
+                await self._engine.restore(guest, copy)
+                return await self._engine.execute(guest, call, LIVE, transcript), guest.branch
+            finally:
+                await self._engine.discard(guest.key)
+
     async def exec_beside(
         self, branch: Branch, call: Call, transcript: Transcript, lost: str
     ) -> Taken | None:
@@ -90,7 +154,8 @@ class Rollouts:
         """
         async with self.alone(branch.record.id) as owner:
             await in_thread(lambda _: self._executor.catch_up(owner))
-            if not owner.is_live or self._branches.has_acted(owner.branch, branch.record.length):
+            has_processes = owner.is_live and self._containers.busy(owner.key)
+            if not has_processes or self._branches.has_acted(owner.branch, branch.record.length):
                 return None
             with self._rollout(None, self._branches.point(owner.branch)) as guest:
                 try:
@@ -121,7 +186,7 @@ class Rollouts:
     async def sharing(self, target: Target) -> AsyncIterator[BranchRollout]:
         """An open branch beside its other steps, or else a throwaway one."""
         if target.branch is None:
-            if target.point.live_since is not None:
+            if target.point.live_since is not None and not self._graph.is_checkpoint(target.state):
                 raise refusal_of_live(target.point, "a step cannot start from them without a branch")
             with self._rollout(None, target.point) as rollout:
                 yield rollout
@@ -155,10 +220,19 @@ class Rollouts:
             await in_thread(lambda _: self._containers.close_overdue())
 
     async def close(self) -> None:
-        """For a daemon that is stopping, and has no step under way."""
-        for branch_id in self._live():
-            async with self.alone(branch_id) as rollout:
-                await self._engine.end(rollout, RESTARTED)
+        """For a daemon that is stopping, and has no step under way. Live branches are kept as checkpoints."""
+        turns = trio.Semaphore(len(os.sched_getaffinity(0)))
+
+        async def put_to_sleep(branch_id: BranchId) -> None:
+            async with turns, self.alone(branch_id) as rollout:
+                try:
+                    await in_thread(lambda _: self._executor.checkpoint(rollout))
+                except (TrajCacheError, OSError) as cause:
+                    await self._engine.end(rollout, f"{RESTARTED}, and {NO_CHECKPOINT}{cause}")
+
+        async with trio.open_nursery() as nursery:
+            for branch_id in self._live():
+                nursery.start_soon(put_to_sleep, branch_id)
         await in_thread(lambda _: self._containers.close_all())
 
     def _live(self) -> list[BranchId]:
@@ -194,7 +268,10 @@ class Rollouts:
 
 
 def refusal_of_live(point: ForkPoint, why: str) -> Refused:
-    assert point.parent is not None
+    if point.parent is None:
+        return Refused(
+            f"the checkpoint {point.state[:12]} holds processes, and {why}; use files_only to leave them out"
+        )
     return Refused(
         f"branch {point.parent.record.id} has running processes at step {point.index}, and {why}; fork it with "
         "accept_inexact to replay its steps, or with files_only to leave the processes out"

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trajcache.actions import Reuse
 from trajcache.errors import InvalidInput, NotFound
@@ -93,6 +94,13 @@ class Targets:
         return _only(text, "provenance name", found)
 
     def _resolve(self, text: str) -> Target:
+        """A checkpoint has processes, however it was reached."""
+        target = self._find(text)
+        if target.point.live_since is None and self._graph.is_checkpoint(target.state):
+            return replace(target, point=replace(target.point, live_since=target.point.index, lost=""))
+        return target
+
+    def _find(self, text: str) -> Target:
         if not text:
             raise InvalidInput("the target is empty; give a state id, provenance name, tag or branch")
         if len(text) > _LONGEST:

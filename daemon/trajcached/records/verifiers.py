@@ -1,5 +1,7 @@
 """Runs a verifier on a step of a rollout, and records its result."""
 
+from contextlib import suppress
+
 from msgspec.structs import replace
 
 from trajcache.actions import Action
@@ -17,6 +19,7 @@ from trajcached.operations.rollouts import Rollouts, Taken
 from trajcached.operations.targets import Target
 from trajcached.records.book import Place, RecordBook, step_of
 from trajcached.records.history import HistoryReader, StoredHistory
+from trajcached.sandbox.criu import NotExact
 from trajcached.tables.branches import Branch, Branches
 
 _RAN_BESIDE = "a verifier ran beside them"
@@ -53,6 +56,16 @@ class Verifiers:
         self, branch: Branch, step: int, call: Call, transcript: Transcript
     ) -> tuple[Taken, VerifierPlace]:
         """As close to the rollout's processes as can be."""
+        with suppress(NotExact):
+            point, copy = self._branches.point(branch, step), None
+            if step == branch.record.length and branch.live_since is not None:
+                point, copy = await self._rollouts.copy_processes(
+                    branch, may_store=False, must_be_unmoved=True
+                ) or (point, None)
+            if point.live_since is not None and not copy:
+                self._rollouts.check_has_memory(point)
+            if point.live_since is not None:
+                return await self._rollouts.exec_on_copy(point, copy, call, transcript), "fork"
         if step == branch.record.length and branch.live_since is not None:
             if taken := await self._rollouts.exec_beside(branch, call, transcript, _RAN_BESIDE):
                 return taken, "beside"
@@ -60,7 +73,7 @@ class Verifiers:
             step = step if self._branches.has_acted(branch, step) else branch.record.length
         point = self._branches.point(branch, None if step == branch.record.length else step)
         is_whole = point.live_since is None and not point.lost
-        files = Target(replace(point, live_since=None, lost=""))
+        files = Target(self._rollouts.without_processes(point))
         return await self._rollouts.exec(files, call, transcript), "fork" if is_whole else "files"
 
 

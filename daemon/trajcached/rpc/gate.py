@@ -14,7 +14,7 @@ Handler = Any
 OPEN_CALLS = {
     "trajcache.v1.TrajCacheService": (
         "Import Name Lookup BatchLookup Realize Branch Exec Step Pipe Release PutFiles GetFiles Diff Export "
-        "Interrupt "
+        "Interrupt Checkpoint "
         "Describe Log ListBranches ListJobs Tag ListTags GetTools Verify Quarantine Watch"
     ),
     "trajcache.v1.RecordService": "AddRecord RunVerifier ListRecords",

@@ -119,6 +119,15 @@ class StepCalls(CallGroup):
         branch = self.parts.targets.branch(request.branch)
         return pb.InterruptResponse(interrupted=self.parts.rollouts.interrupt(branch.record.id))
 
+    def Checkpoint(
+        self, request: pb.CheckpointRequest, context: grpc.ServicerContext
+    ) -> pb.CheckpointResponse:
+        self.refuse_if_stopping()
+        target = self.parts.targets.locate(request.target)
+        return pb.CheckpointResponse(
+            state=self.caller(context).wait(lambda: self.parts.rollouts.checkpoint(target))
+        )
+
     def Release(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseResponse:
         ids = [self.parts.targets.branch(text).record.id for text in request.branches]
         self.caller(context).wait(lambda: self.parts.rollouts.release(ids))
@@ -161,15 +170,17 @@ class StepCalls(CallGroup):
 
     def branch(self, request: pb.BranchRequest, caller: Caller) -> pb.BranchResponse:
         self.refuse_if_stopping()
-        forks = self.parts.forks
+        forks, target = self.parts.forks, self.parts.targets.resolve(request.target)
         order = ForkOrder(
-            self.parts.targets.resolve(request.target).point,
+            target.point,
             request.count or 1,
             reuse_of(request.reuse),
             request.lifetime_seconds,
             request.accept_inexact,
             request.files_only,
             Membership(request.job, request.task),
+            request.checkpoints,
+            target.branch is not None,
         )
         cohort = forks.try_plain(order) or caller.wait(lambda: forks.fork_live(order))
         prefix, record = cohort.prefix, cohort.first.record

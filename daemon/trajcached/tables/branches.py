@@ -42,6 +42,7 @@ class Branch(Struct, frozen=True, array_like=True):
     throwaway: bool = False
     forgotten: bool = False
     lost: str = ""
+    takes_checkpoints: bool = False
 
     @property
     def seed(self) -> bytes:

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from trajcache.errors import InvalidInput, NotFound
+from trajcache.errors import Damaged, InvalidInput, NotFound
 from trajcache.history import Execution
 from trajcache.names import StateId
 from trajcached.base import clock
@@ -78,6 +78,20 @@ class Graph:
         """Whether the state can be mounted without rebuilding it."""
         record = self.states.get(state_id.raw)
         return record is not None and not record.evicted
+
+    def is_checkpoint(self, state_id: StateId) -> bool:
+        record = self.states.get(state_id.raw)
+        return record is not None and record.state.is_checkpoint
+
+    def files_of(self, change: Change, state_id: StateId) -> StateId:
+        """The state without its processes, which is named if it has not been."""
+        record = self.record(state_id)
+        files = record.state.without_checkpoint
+        if files is not record.state and not self.is_present(files.id):
+            if record.evicted:
+                raise Damaged(f"the checkpoint {state_id[:12]} has been evicted")
+            self.add(change, files, record.origin, record.parent, saw_secrets=record.saw_secrets)
+        return files.id
 
     def saw_secrets(self, state_id: StateId) -> bool:
         record = self.states.get(state_id.raw)

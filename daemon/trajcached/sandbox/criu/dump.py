@@ -10,7 +10,7 @@ from trajcached.sandbox.criu import connections
 from trajcached.sandbox.criu.image import Image, Notes
 from trajcached.sandbox.criu.keeper_build import keeper_build
 from trajcached.sandbox.criu.layout import Layout, file_key
-from trajcached.sandbox.criu.program import Criu, NotExact, NotExactNow, Pause, in_own_thread, join
+from trajcached.sandbox.criu.program import Criu, NotExact, NotExactNow, Pause, join
 from trajcached.sandbox.criu.survey import Survey
 from trajcached.sandbox.criu.waits import Waits
 from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
@@ -66,20 +66,22 @@ class _Dump:
             self._channel = self._layout.channel()
             self._keeper_files = {file_key(link): path for path, link in self._layout.keeper_files().items()}
             waits.start_again()
-            warnings = in_own_thread(self._run)
+            warnings = self._run()
         for sign, cause in _LOSSES.items():
             if sign in warnings:
                 raise NotExactNow(cause)
         return self._image
 
     def _run(self) -> str:
-        """Inside the sandbox's network, CRIU leaves that namespace alone."""
+        def enter() -> None:
+            join(self._pid, "net")  # from inside, CRIU leaves that namespace alone
+            self._criu.enter_mounts()
+
         arguments = self._describe()
-        join(self._pid, "net")
-        self._criu.enter_mounts()
         return self._criu.run(
             lambda pass_on: [*arguments, "-D", f"/proc/self/fd/{pass_on(self._image.descriptor)}"],
             Pause("post-dump", self._finish),
+            enter=enter,
         )
 
     def _describe(self) -> list[str | bytes]:

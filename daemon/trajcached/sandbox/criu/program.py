@@ -8,7 +8,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -110,8 +110,12 @@ class Criu:
         arguments: Callable[[Callable[[int], int]], Sequence[str | bytes]],
         pause: Pause | None = None,
         cgroup_entrances: Sequence[int] = (),
+        enter: Callable[[], None] | None = None,
     ) -> str:
-        """Gives CRIU's warnings. `arguments` is handed a function that passes a descriptor on and numbers it."""
+        """Gives CRIU's warnings. `arguments` is handed a function that passes a descriptor on and numbers it.
+
+        `enter` runs in a thread of its own, from which CRIU is then started. A pause's work runs in the caller's.
+        """
         passed: list[int] = []
 
         def pass_on(descriptor: int) -> int:
@@ -125,7 +129,7 @@ class Criu:
         if entrances:
             joining = "".join(f"echo 0 >&{number} && " for number in entrances)
             words = ["/bin/sh", "-c", f'{joining}exec "$@"', "sh", *words]
-        status, log = self._run(words, entrances | dict(enumerate(passed, _FIRST_PASSED)), pause)
+        status, log = self._run(words, entrances | dict(enumerate(passed, _FIRST_PASSED)), pause, enter)
         if status:
             raise (NotExactNow if _UNACCEPTED in log else NotExact)(_cause(log, status))
         return log
@@ -142,7 +146,11 @@ class Criu:
         return ["--network-lock", "skip"] if "skip" in described else []
 
     def _run(
-        self, words: Sequence[str | bytes], passed: dict[int, int], pause: Pause | None
+        self,
+        words: Sequence[str | bytes],
+        passed: dict[int, int],
+        pause: Pause | None,
+        enter: Callable[[], None] | None = None,
     ) -> tuple[int, str]:
         environment = {b"PATH": _SYSTEM_PATH.encode(), b"PAUSE_AT": pause.action.encode() if pause else b""}
         (reached, reaching), (going_on, go_on) = os.pipe(), os.pipe()
@@ -160,7 +168,10 @@ class Criu:
                         _REACHED: reaching,
                         _GO_ON: going_on,
                     }
-                    pid = _spawn(list(map(os.fsencode, words)), environment, streams | passed)
+                    spawn = partial(
+                        _spawn, list(map(os.fsencode, words)), environment, streams | passed, enter
+                    )
+                    pid = in_own_thread(spawn) if enter else spawn()
             except OSError as error:
                 raise NotExact(f"{self._name} cannot be started: {error.strerror}") from None
             finally:
@@ -194,8 +205,15 @@ class Criu:
         return os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)
 
 
-def _spawn(words: list[bytes], environment: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
+def _spawn(
+    words: list[bytes],
+    environment: dict[bytes, bytes],
+    descriptors: dict[int, int],
+    enter: Callable[[], None] | None,
+) -> int:
     """Our descriptors move out of the way first, or placing one could overwrite another."""
+    if enter:
+        enter()
     above = max(descriptors) + 1
     copies = {theirs: fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, above) for theirs, ours in descriptors.items()}
     try:

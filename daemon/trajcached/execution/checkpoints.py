@@ -1,0 +1,176 @@
+"""Between a sandbox's processes and a state that holds them. Every method blocks, and any thread may call it."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from trajcache.hashing import Domain
+from trajcache.names import StateId
+from trajcached.execution.container import Container
+from trajcached.host.fingerprint import Fingerprints
+from trajcached.host.restore_class import RestoreClass, describe_host, obstacles
+from trajcached.sandbox import Sandbox, Sandboxes, criu
+from trajcached.sandbox.criu import Criu, Image, NotExact
+from trajcached.sandbox.steps import Caps
+from trajcached.tables.graph import Graph
+from trajfs import paged_files, reach
+from trajfs.mounts import PrivateFiles, Snapshot
+from trajfs.objects import Blob
+from trajfs.state import Checkpoint, MemoryImage, RootKind, State
+from trajfs.store import Batch, Store
+from trajfs.trees import show
+
+_SIGNED = Domain("checkpoint")
+_UNPACKED_BYTES, _UNPACKED_SECONDS = 256 << 20, 30
+
+# Copies a container's processes, and has its files taken at the same moment. Raises NotExact.
+TakeMemory = Callable[[Container, Batch, Callable[[], Snapshot]], Snapshot]
+
+
+class ProcessCopy(Struct, frozen=True):
+    """Processes that can be restored, on the files of `state`, and the secrets that they were given."""
+
+    state: State
+    image: Image
+    secrets: Mapping[bytes, Mapping[str, bytes]] = {}
+
+
+class Signer(Protocol):
+    def sign(self, digest: bytes) -> tuple[str, bytes]: ...
+
+    def objection(self, digest: bytes, signer: str, signature: bytes) -> str:
+        """Why what is signed so must not be restored, if it must not."""
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        store: Store,
+        graph: Graph,
+        program: Criu,
+        sandboxes: Sandboxes,
+        fingerprints: Fingerprints,
+        signer: Signer,
+        ceiling: Caps,
+        scratch: Path,
+    ) -> None:
+        self._store, self._criu, self._sandboxes, self._signer = store, program, sandboxes, signer
+        self._fingerprints, self._ceiling, self._scratch = fingerprints, ceiling, scratch
+        self._graph = graph
+        self._lock, self._unpacking = threading.Lock(), threading.Lock()
+        # Forks are mostly restored soon after their checkpoint, or after one another. Oldest first, with deadlines.
+        self._unpacked: OrderedDict[StateId, tuple[Image, float]] = OrderedDict()
+
+    def stored(self, container: Container, batch: Batch, take_files: Callable[[], Snapshot]) -> Snapshot:
+        """A TakeMemory whose state is a checkpoint."""
+        if container.secrets:
+            raise NotExact("they were given a secret, so their memory is copied only for an immediate fork")
+        snapshot, image = self._dump(container, take_files)
+        files = replace(snapshot.state, memory=None)
+        pool, index = paged_files.store(batch, image.path, self._earlier_pool(container, batch))
+        memory = MemoryImage(
+            pool, self._class(files.config.kind, image.notes.keeper_build), Checkpoint(index)
+        )
+        checkpoint = Checkpoint(index, *self._signer.sign(_signed(files, memory)))
+        state = replace(files, memory=replace(memory, checkpoint=checkpoint))
+        container.last_checkpoint = state.id
+        self._keep(state.id, image)
+        return replace(snapshot, state=state)
+
+    def aside(
+        self, images: list[Image], container: Container, _: Batch, take_files: Callable[[], Snapshot]
+    ) -> Snapshot:
+        """Once given `images`, a TakeMemory that adds to them and stores no memory."""
+        snapshot, image = self._dump(container, take_files)
+        images.append(image)
+        return snapshot
+
+    def host_class(self, kind: RootKind) -> RestoreClass:
+        """That of a checkpoint that is taken here and now."""
+        with criu.empty_workspace(self._sandboxes, self._scratch) as sandbox:
+            return self._class(kind, criu.keeper_build(sandbox))
+
+    def load(self, state_id: StateId) -> ProcessCopy:
+        """Raises NotExact unless it may be restored here. The caller holds the state."""
+        state = self._graph.state(state_id)
+        memory = state.memory
+        assert memory is not None and memory.checkpoint is not None
+        self._criu.prepare()
+        signer, signature = memory.checkpoint.signer, memory.checkpoint.signature
+        if objection := self._signer.objection(_signed(state, memory), signer, signature):
+            raise NotExact(objection)
+        # `restore` compares the keeper with the very one that it replaces.
+        host = dict(self._class(state.config.kind, dict(memory.restore_class).get("keeper", "")))
+        if found := obstacles(memory.restore_class, host):
+            raise NotExact("; ".join(found))
+        if kept := self._unpacked.get(state.id):
+            return ProcessCopy(state, kept[0])
+        with self._unpacking:
+            if kept := self._unpacked.get(state.id):
+                return ProcessCopy(state, kept[0])
+            image = Image()
+            paged_files.unpack(self._store, memory.blob, memory.checkpoint.index, image.path)
+            self._keep(state.id, image)
+            return ProcessCopy(state, image)
+
+    def restore(self, sandbox: Sandbox, image: Image, private: PrivateFiles) -> None:
+        """Into a fresh sandbox, on the files that were taken with the image. Raises NotExact."""
+        if lacking := image.notes.files.private - {file.path for file in private}:
+            path = show(b"/" + min(lacking))
+            raise NotExact(f"a process uses {path}, which its branch wrote into an entropy region")
+        criu.restore(self._criu, sandbox, image, self._ceiling)
+
+    def drop_old_images(self) -> None:
+        with self._lock:
+            size = sum(image.size for image, _ in self._unpacked.values())
+            for state_id, (image, deadline) in list(self._unpacked.items()):
+                if deadline < time.monotonic() or (size > _UNPACKED_BYTES and len(self._unpacked) > 1):
+                    size -= image.size
+                    del self._unpacked[state_id]
+
+    @property
+    def has_images(self) -> bool:
+        """Does not block."""
+        return bool(self._unpacked)
+
+    def _dump(self, container: Container, take_files: Callable[[], Snapshot]) -> tuple[Snapshot, Image]:
+        taken: list[Snapshot] = []
+
+        def take_private_paths() -> frozenset[bytes]:
+            taken.append(take_files())
+            return frozenset(file.path for file in taken[-1].private)
+
+        image = criu.dump(self._criu, container.sandbox, take_private_paths)
+        return taken[-1], image
+
+    def _earlier_pool(self, container: Container, batch: Batch) -> Blob | None:
+        """Only the branch's own: a pool may hold pages that are no longer used, and they leave with a push."""
+        record = container.last_checkpoint and self._graph.states.get(container.last_checkpoint.raw)
+        if not (record and record.state.is_checkpoint and record.state.memory):
+            return None
+        pool = record.state.memory.blob
+        keys = [ref.key for ref, _ in reach.walk(self._store.peek, reach.of_blob(pool), bool)]
+        return pool if batch.keep(keys) else None
+
+    def _class(self, kind: RootKind, keeper_build: str) -> RestoreClass:
+        parts = self._fingerprints.parts(kind)
+        own = {name: parts.get(name, "") for name in ("envelope", "host_programs")}
+        return tuple(describe_host(parts, own | {"keeper": keeper_build}).items())
+
+    def _keep(self, state_id: StateId, image: Image) -> None:
+        with self._lock:
+            self._unpacked[state_id] = image, time.monotonic() + _UNPACKED_SECONDS
+        self.drop_old_images()
+
+
+def _signed(state: State, memory: MemoryImage) -> bytes:
+    assert memory.checkpoint is not None
+    return _SIGNED.of(
+        state.without_checkpoint.id.raw, memory.blob, memory.checkpoint.index, memory.restore_class
+    )
