@@ -12,8 +12,19 @@ from trajfs.objects import MAX_SYMLINKS, Entry, Listing
 from trajfs.state import WORKSPACE_FOLDERS, State
 from trajfs.store import Reader
 
-# A sandbox mounts its own files on these.
-_MOUNT_POINTS = frozenset({b"/proc", b"/sys", b"/dev", b"/etc/hostname", b"/etc/hosts", b"/etc/resolv.conf"})
+# A sandbox puts its own files in these places.
+_MOUNT_POINTS = frozenset(
+    {
+        b"/proc",
+        b"/sys",
+        b"/dev",
+        b"/etc/hostname",
+        b"/etc/hosts",
+        b"/etc/resolv.conf",
+        b"/etc/mtab",
+        b"/.dockerenv",
+    }
+)
 _ABOVE_MOUNT_POINTS = {b"": b"/proc", b"/etc": b"/etc/hostname"}
 _OWN_STREAMS = (b"/dev/null", b"/dev/stdin")
 _MOST_MATCHES = 20_000

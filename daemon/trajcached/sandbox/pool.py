@@ -16,7 +16,7 @@ from trajcached.sandbox import host
 from trajcached.sandbox.cgroups import Group, Groups
 from trajcached.sandbox.factory import Factory
 from trajcached.sandbox.inside import volatile, wire
-from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
+from trajcached.sandbox.inside.walls import MARKERS, WORKSPACE_FOLDERS
 from trajcached.sandbox.link import KeeperLink
 from trajcached.sandbox.sandbox import Sandbox
 from trajfs.state import RootKind
@@ -108,7 +108,7 @@ class Sandboxes:
             if failure:
                 raise Refused(f"cannot run in this {kind}: {failure}")
             is_outdated = (
-                _watch_etc(root) if kind == "image" else lambda: self._has_host_changed(keeper.factory)
+                _watch_additions(root) if kind == "image" else lambda: self._has_host_changed(keeper.factory)
             )
             link = KeeperLink(keeper.channel, pidfd)
             return Sandbox(link, keeper.group, kind, is_outdated, lambda: self._release(keeper, pidfd))
@@ -193,8 +193,8 @@ class Sandboxes:
         return view
 
 
-def _watch_etc(root: Path) -> Callable[[], bool]:
-    """Tells whether the files that a sandbox covers in an image's /etc have since been replaced or filled."""
+def _watch_additions(root: Path) -> Callable[[], bool]:
+    """Tells whether the files that a sandbox adds to an image have since been replaced or filled."""
 
     def identify(path: bytes) -> tuple[int, bool] | None:
         try:
@@ -204,7 +204,7 @@ def _watch_etc(root: Path) -> Callable[[], bool]:
         return status.st_ino, status.st_size > 0
 
     def survey() -> list[tuple[int, bool] | None]:
-        return [identify(path) for path in volatile.ETC_FILES]
+        return [identify(path) for path in (*volatile.ETC_FILES, *map(os.fsencode, MARKERS))]
 
     at_first = survey()
     return lambda: survey() != at_first

@@ -13,4 +13,4 @@ def test_an_image_needs_no_tools(sandboxes, tmp_path):
     subprocess.run(["gcc", "-static", "-x", "c", "-o", tmp_path / "program", "-"], input=source, check=True)
     with contextlib.closing(sandboxes.open(tmp_path, "image")) as image:
         assert output(image, ["/program"]) == "alone\n"
-    assert {path.name for path in tmp_path.rglob("*")} == {"program", "dev", "proc", "sys"}
+    assert {path.name for path in tmp_path.rglob("*")} == {"program", ".dockerenv", "dev", "proc", "sys"}

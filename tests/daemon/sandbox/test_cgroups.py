@@ -1,6 +1,14 @@
+import contextlib
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.daemon.sandbox.support import run
+from tests.support import require, require_root
+from trajcache.actions import Limits
+from trajcached.sandbox import Sandboxes
 from trajcached.sandbox.cgroups import own_groups
+from trajcached.sandbox.inside import linux
 
 
 def test_own_folders_under_version_1():
@@ -31,3 +39,21 @@ def test_a_passing_mount_is_not_chosen():
     passing = "90 1 0:36 / /run/passing rw - cgroup cgroup rw,pids\n"
     for mountinfo in (usual + passing, passing + usual):
         assert own_groups("8:pids:/a\n", mountinfo) == {"pids": Path("/sys/fs/cgroup/pids/a")}
+
+
+def test_steps_go_on_when_every_cgroup_mount_has_gone(workspace, tmp_path):
+    require_root()
+
+    def check():
+        linux.unshare(linux.NEW_MOUNTS)
+        linux.restrict("/", 0)
+        with contextlib.closing(Sandboxes(tmp_path / "scratch")) as sandboxes:
+            require(sandboxes.has_cgroups, "control groups that this user may make")
+            subprocess.run(["umount", "--lazy", "--no-mtab", "/sys/fs/cgroup"], check=True)
+            for _ in range(6):  # more than are ready
+                with contextlib.closing(sandboxes.open(workspace, "workspace")) as sandbox:
+                    ran = run(sandbox, "true & true & wait", limits=Limits(processes=1))
+                    assert ran.finish.cap_reached == "processes"
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(check).result()

@@ -13,14 +13,17 @@ ADD_USER = "groupadd -g 2000 crew && useradd -m -u 1234 -U -G crew,sudo ann"
 
 
 def test_the_image_is_the_root(image, image_root):
-    assert output(image, "pwd; echo a > /made; ls /").split() == ["/", *sorted(os.listdir(image_root))]
+    assert output(image, "pwd; echo a > /made; ls /").split() == [
+        "/",
+        *sorted(set(os.listdir(image_root)) - {".dockerenv"}),
+    ]
     assert (image_root / "made").read_text() == "a\n"
 
 
 def test_a_step_that_does_nothing_leaves_only_empty_mount_points(image, tmp_path):
     output(image, "true")
-    left = [path for path in (tmp_path / "upper").rglob("*") if path.is_file()]
-    assert {path.name for path in left} <= {"hosts", "hostname", "resolv.conf"}
+    left = [path for path in (tmp_path / "upper").rglob("*") if path.is_file() and not path.is_symlink()]
+    assert {path.name for path in left} <= {"hosts", "hostname", "resolv.conf", ".dockerenv"}
     assert not any(path.stat().st_size for path in left)
 
 

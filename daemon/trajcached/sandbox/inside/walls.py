@@ -1,5 +1,6 @@
 """Turns a fresh set of namespaces into a sandbox."""
 
+import contextlib
 import fcntl
 import os
 import socket
@@ -11,6 +12,8 @@ from .processes import write_setting
 
 STAGE = "/stage"
 WORKSPACE_FOLDERS = ("workspace", "tmp", "root")
+# Docker adds these to an image that lacks them. Like mount points, they are left out of states.
+MARKERS = {"/.dockerenv": stat.S_IFREG | 0o755, "/etc/mtab": stat.S_IFLNK}
 
 # Docker's default set without NET_RAW, with which a step could forge packets to the host's loopback:
 # CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE SYS_CHROOT MKNOD
@@ -77,14 +80,19 @@ class Walls:
                     raise OSError(f"/{name} is not a folder")
                 linux.attach(mount, f"{STAGE}/{name}")
         linux.replace_root(STAGE)
-        self._attach_parts()
+        self._attach_parts(kind == "image")
         wire.close_all([*mounts, *self._parts.values()])
         open_null_streams(0, 1, 2)
         linux.load_filter(self._last_filter)
         linux.hold_capabilities(_KEEPER_CAPABILITIES)
 
-    def _attach_parts(self) -> None:
-        for path in map(bytes.decode, volatile.ETC_FILES) if os.path.isdir("/etc") else ():
+    def _attach_parts(self, is_image: bool) -> None:
+        has_etc = os.path.isdir("/etc")
+        for path, mode in MARKERS.items() if is_image else ():
+            if has_etc or not path.startswith("/etc/"):
+                with contextlib.suppress(OSError):
+                    _mount_point(path, mode)
+        for path in map(bytes.decode, volatile.ETC_FILES) if has_etc else ():
             found = _mount_point(path, stat.S_IFREG | 0o644)
             own_hosts = path == "/etc/hosts" and stat.S_ISREG(found.st_mode) and found.st_size
             if not own_hosts and not stat.S_ISDIR(found.st_mode):
@@ -112,6 +120,8 @@ def _mount_point(path: str, mode: int) -> os.stat_result:
         before = os.stat(folder)
         if stat.S_ISDIR(mode):
             os.mkdir(path, stat.S_IMODE(mode))
+        elif stat.S_ISLNK(mode):
+            os.symlink("/proc/mounts", path)
         else:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, stat.S_IMODE(mode)))
         # No state keeps a mount point, so it must leave no trace.
