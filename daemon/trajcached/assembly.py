@@ -23,6 +23,7 @@ from trajcached.cache.remote import Remote
 from trajcached.cache.tool_file import ToolFile
 from trajcached.execution.checkpoints import Checkpoints
 from trajcached.execution.containers import Containers
+from trajcached.execution.disk_guard import DiskGuard
 from trajcached.execution.engine import Engine, StepHit
 from trajcached.execution.executor import Executor
 from trajcached.execution.private_folder import PrivateFolder
@@ -117,7 +118,8 @@ def assemble(
     signer, ceiling = CheckpointSigner(keys, config.checkpoint_keys), Caps.of(limits.step_caps())
     checkpoints = Checkpoints(store, db.graph, criu, sandboxes, fingerprints, signer, ceiling, scratch)
     containers = Containers(mounter, sandboxes, checkpoints, limits)
-    executor = Executor(db.graph, calls, recorder, containers, fingerprints, checkpoints)
+    disk_guard = DiskGuard(containers, config)
+    executor = Executor(db.graph, calls, recorder, containers, fingerprints, disk_guard, checkpoints)
     engine = Engine(
         db, calls, executor, containers, fingerprints, remote, limiter, admission, step_hits, scratch
     )
@@ -139,6 +141,7 @@ def assemble(
         calls=calls,
         engine=engine,
         containers=containers,
+        disk_guard=disk_guard,
         rollouts=rollouts,
         user_mounts=user_mounts,
     )
@@ -150,6 +153,7 @@ def assemble(
         partial(auditor.run, recipe_hits),
         partial(_keep_tidy, db, rollouts, checkpoints),
         budget.watch,
+        disk_guard.watch,
         monitor.keep_counts,
         reserve.keep_filled,
     ]

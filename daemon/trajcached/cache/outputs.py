@@ -108,6 +108,18 @@ class Transcript:
             self._notified = False
             return self._take(0), self._take(1)
 
+    @property
+    def size(self) -> int:
+        return sum(self._sizes)
+
+    def cut(self, most_bytes: int) -> None:
+        """Keep only the start of each stream. Call it after the last write."""
+        with self._lock:
+            for stream, spool in enumerate(self._spools):
+                if self._sizes[stream] > most_bytes:
+                    self._sizes[stream] = most_bytes
+                    spool.truncate(most_bytes)
+
     def store(self, batch: Batch) -> tuple[Output, Output]:
         return self._store(batch, 0), self._store(batch, 1)
 

@@ -20,6 +20,7 @@ from trajfs.store import Batch
 _FULL_DISK_COMPLAINTS = (b"o space left on device", b"isk quota exceeded")
 _LONGEST_COMPLAINT = max(map(len, _FULL_DISK_COMPLAINTS))
 _BEYOND_A_QUICK_STEP = 8 << 30
+OUT_OF_ROOM = "they wrote more than the store has room for, and their writes since the last step were dropped"
 
 
 class Running:
@@ -36,7 +37,7 @@ class Running:
 
 
 class Container:
-    """Every method blocks. All but `run` and `interrupt` are called under the lock of its rollout.
+    """Every method blocks. All but `run`, `interrupt` and `drop_writes` are called under the lock of its rollout.
 
     While it is neither live nor running a command, its mount holds exactly `mount.settled` and `private`.
     """
@@ -49,6 +50,9 @@ class Container:
         self.running: set[Running] = set()
         # Whether there were processes when it was last stored.
         self.is_live = False
+        # Whether what it has written since its last step will never be stored, and the size of its mount then.
+        self.is_dropped = False
+        self.dropped_bytes = 0
         # What its processes were given, by action digest. They are kept nowhere else, and a replay needs them.
         self.secrets: dict[bytes, Mapping[str, bytes]] = {}
         # The checkpoint that its processes were last stored in or restored from. The next shares pages with it.
@@ -73,6 +77,8 @@ class Container:
     @property
     def fault(self) -> str:
         """Why it cannot be used any more, if it cannot."""
+        if self.is_dropped:
+            return OUT_OF_ROOM
         if self.mount.is_lost:
             return "a FUSE server died"
         if self.is_live and self._sandbox and not self._sandbox.is_alive():
@@ -146,6 +152,12 @@ class Container:
             command.interruption.request()
         return bool(commands)
 
+    def drop_writes(self) -> None:
+        """Stop its processes and free its disk, at once or when its running commands have landed."""
+        self.is_dropped = True
+        if not self.interrupt():
+            self.close()
+
     def has_processes(self) -> bool:
         return self._sandbox is not None and self._sandbox.has_processes()
 
@@ -178,6 +190,8 @@ class Container:
     def close(self) -> None:
         try:
             self.close_sandbox()
+            if self.is_dropped:
+                self.dropped_bytes = self.dropped_bytes or self.mount.kept_bytes + self.mount.written_bytes()
         finally:
             self.mount.close()
 

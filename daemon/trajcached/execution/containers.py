@@ -127,11 +127,13 @@ class Containers:
                 f"{live} branches have running processes, and limits.live_branches is {most}; release some"
             )
 
-    def disk_bytes(self) -> int:
-        """The space that the writes of all kept mounts take, beside their copies in the store."""
+    def all(self) -> list[Container]:
         with self._lock:
-            containers = [*self._in_use.values(), *(container for container, _ in self._idle.values())]
-        return sum(container.mount.kept_bytes for container in containers)
+            return [*self._in_use.values(), *(container for container, _ in self._idle.values())]
+
+    def in_use(self) -> list[Container]:
+        with self._lock:
+            return list(self._in_use.values())
 
     def close_idle(self, bytes_wanted: int | None = None) -> int:
         """Close the longest idle until that much is freed, or all of them. Gives the bytes that will be freed."""

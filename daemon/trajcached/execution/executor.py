@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trajcache.errors import InvalidInput, Refused, TrajCacheError
+from trajcache.errors import InvalidInput, LimitExceeded, Refused, TrajCacheError
 from trajcache.history import Owner
 from trajcache.names import StateId
 from trajcached.base import clock
@@ -19,8 +19,9 @@ from trajcached.cache.calls import Call, Calls
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.reuse import LIVE, PRIVATE, Judgement
 from trajcached.execution.checkpoints import Checkpoints, ProcessCopy, TakeMemory
-from trajcached.execution.container import Container
+from trajcached.execution.container import OUT_OF_ROOM, Container
 from trajcached.execution.containers import Containers
+from trajcached.execution.disk_guard import DiskGuard
 from trajcached.execution.edits import Edit
 from trajcached.execution.recorder import Recorder
 from trajcached.execution.rollout import OVERLAP, Rollout, StepOutcome
@@ -39,6 +40,7 @@ NO_CHECKPOINT = "no checkpoint was taken: "
 _WRITTEN_SINCE = Saved(Judgement("live", "running processes wrote this after the last step"))
 _CHECKPOINT = Saved(Judgement("live", "a checkpoint of the running processes was taken"))
 _NOT_RESTORED = Saved(Judgement("live", "the checkpoint could not be restored, and these are its files"))
+_OUTPUT_KEPT_BYTES = 1 << 20
 _LEFT_BEHIND = Saved(Judgement("live", "the last processes ended, and this is what they left"))
 
 
@@ -50,11 +52,13 @@ class Executor:
         recorder: Recorder,
         containers: Containers,
         fingerprints: Fingerprints,
+        disk_guard: DiskGuard,
         checkpoints: Checkpoints,
     ) -> None:
         self._checkpoints = checkpoints
         self._graph, self._calls, self._recorder = graph, calls, recorder
         self._containers, self._fingerprints = containers, fingerprints
+        self._disk_guard = disk_guard
 
     def run(
         self, rollout: Rollout, call: Call, miss: Judgement, transcript: Transcript, stop: Stop
@@ -78,6 +82,8 @@ class Executor:
                 container.running.remove(running)
                 raise
         duration_ns = clock.now_ns() - start.time_ns
+        if finish.ending != "exited" and self._ran_away(container, call, finish):
+            container.drop_writes()
         with rollout.lock, self._using(rollout):
             container.running.remove(running)
             has_processes = finish.processes_left
@@ -92,6 +98,8 @@ class Executor:
                 rollout, container, work, start, was_live or running.had_company, has_processes
             )
             assert outcome is not None
+            if container.is_dropped and was_live and not rollout.is_live:
+                self._recorder.note_no_processes(rollout, OUT_OF_ROOM)
             return outcome
 
     def put(self, rollout: Rollout, uploads: Iterable[Upload], owner: Owner = "agent") -> StepOutcome:
@@ -233,6 +241,11 @@ class Executor:
             and self._graph.is_checkpoint(rollout.head)
         )
 
+    def _ran_away(self, container: Container, call: Call, finish: Finish) -> bool:
+        """Whether a command that was cut short has written so much that storing it would harm others."""
+        reached_daemons_limit = finish.ending == "disk" and not call.action.limits.written_bytes
+        return reached_daemons_limit or self._disk_guard.would_crowd_the_store(container)
+
     def _revive(self, rollout: Rollout) -> None:
         """The rollout is live by its history, but has no processes here."""
         was_replayed = rollout.key in self._containers
@@ -268,6 +281,8 @@ class Executor:
             is_live,
             bool(container.secrets),
         )
+        if container.is_dropped:
+            return self._land_without_writes(rollout, container, work, setting)
 
         def take_files(batch: Batch, window: tuple[int, int] | None, keeps_private: bool) -> Snapshot:
             taken = container.snapshot(batch, window, keeps_private, is_quiet=not is_live)
@@ -300,6 +315,19 @@ class Executor:
             container.close_sandbox()
         return outcome
 
+    def _land_without_writes(
+        self, rollout: Rollout, container: Container, work: Work, setting: Setting
+    ) -> StepOutcome | None:
+        """The files stay as they were. The container goes once its last command has landed."""
+        try:
+            unchanged = Snapshot(setting.parent.without_checkpoint, setting.private)
+            setting = replace(setting, stays_live=bool(container.running))
+            return self._recorder.record(rollout, lambda *_: unchanged, setting, _without_writes(work))[0]
+        finally:
+            if not container.running:
+                container.is_live = False
+                self._containers.close(rollout.key)
+
     @contextmanager
     def _using(self, rollout: Rollout) -> Iterator[Container]:
         """What failed work wrote goes with the container, unless other processes need that."""
@@ -315,3 +343,14 @@ class Executor:
             raise
         if key in self._containers:
             self._containers.put_back(key)
+
+
+def _without_writes(work: Work) -> Work:
+    """How work is recorded once its container's writes have been dropped."""
+    if isinstance(work, Put):
+        raise LimitExceeded(f"the files were not put, as the branch's processes were stopped: {OUT_OF_ROOM}")
+    if not isinstance(work, Ran):
+        return work
+    work.transcript.cut(_OUTPUT_KEPT_BYTES)
+    finish = replace(work.finish, ending="disk", exit_code=work.finish.exit_code or 137, processes_left=False)
+    return replace(work, finish=finish, lost_its_writes=True)

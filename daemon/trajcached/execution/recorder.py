@@ -34,6 +34,10 @@ TakeSnapshot = Callable[[Batch, Window | None, bool], Snapshot]
 
 _SEED_MARK = Domain("seed mark")
 _CLEAN_FINISH = Finish(0, "exited", networked=False, processes_left=False)
+_DROPPED = (
+    "it wrote more than the store has room for, or reached the daemon's limit of bytes written; "
+    "it was stopped, and its writes were dropped"
+)
 
 
 class Recorder:
@@ -135,7 +139,9 @@ class Recorder:
             self._index.note_secrets(change, action)
             learned = self._learn(change, rollout, finding, execution) if finding else None
             reason = _reason(work.miss, flaws.not_recorded, learned)
-            if isinstance(work, Ran) and work.miss.cause == "new":
+            if isinstance(work, Ran) and work.lost_its_writes:
+                reason = _DROPPED
+            elif isinstance(work, Ran) and work.miss.cause == "new":
                 reason = self._index.with_near_match(reason, work.call, parent.id, work.fingerprint)
             outcome = StepOutcome(
                 work.kind,

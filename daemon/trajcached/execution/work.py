@@ -60,6 +60,7 @@ class Ran(Struct, frozen=True):
     fingerprint: bytes
     transcript: Transcript
     duration_ns: int
+    lost_its_writes: bool = False
 
     @property
     def action(self) -> Action:

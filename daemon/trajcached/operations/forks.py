@@ -45,16 +45,24 @@ class Forks:
         self._engine, self._containers, self._replayer = engine, containers, replayer
 
     def try_plain(self, order: ForkOrder) -> Cohort | None:
-        """Make the forks, unless they need processes. Safe in any thread."""
+        """Make the forks, unless they need processes, or their state has been evicted. Safe in any thread."""
         if order.files_only and order.accept_inexact:
             raise InvalidInput(
                 "files_only leaves the processes out, and accept_inexact replays them; choose one"
             )
         point = self._rollouts.without_processes(order.point) if order.files_only else order.point
-        return self._add(self._plan(order, point)) if point.live_since is None else None
+        with self._graph.holding(point.state):
+            if point.live_since is None and not self._graph.record(point.state).evicted:
+                return self._add(self._plan(order, point))
+        return None
 
     async def fork_live(self, order: ForkOrder) -> Cohort:
         """All the forks or none. If the caller is cancelled, their containers are closed."""
+        # A branch's head is never evicted, so it does not begin as a state that a rebuild may fail to give.
+        with self._graph.holding(order.point.state):
+            await self._engine.make_present(order.point.state)
+            if cohort := self.try_plain(order):
+                return cohort
         try:
             return await self._copy(order)
         except NotExact as cause:

@@ -129,9 +129,10 @@ class Budget:
         try:
             while True:
                 usage = await in_thread(lambda _: measure(self._db))
-                if usage.used > usage.budget * _MOST_OVERSHOOT:
+                stored = usage.used - usage.kept_mounts
+                if stored > usage.budget * _MOST_OVERSHOOT:
                     limiter.resize(0)
-                elif usage.used > usage.budget or usage.filesystem_free < usage.headroom // 2:
+                elif stored > usage.budget or usage.free_at_rest < usage.disk.headroom // 2:
                     limiter.resize(1)
                 else:
                     limiter.resize(usual)
@@ -148,8 +149,12 @@ class Budget:
             self.notes.save()
         # The less the last collection could free, the later the next begins.
         lead = max(0, min(usage.limit * (1 - EARLIEST_FILL), (usage.limit - self._left_bytes) / 3))
+        # Idle mounts are only warm caches, so they go before any result does.
+        if usage.kept_mounts and (excess := int(usage.used - (usage.limit - lead))) > 0:
+            self._db.disk_guard.close_idle(excess)
+            usage = measure(self._db)
         is_tight = usage.used > usage.limit - lead or (
-            usage.filesystem_is_full and usage.free_pages > usage.headroom
+            usage.filesystem_is_full and usage.free_pages > usage.disk.headroom
         )
         hold_ended = self._admission.refusal and not self._in_use <= self._db.graph.held()
         may_help = now >= self._not_before or self._has_changed or bool(hold_ended)

@@ -63,8 +63,12 @@ class Collector:
     def __init__(self, db: Holdings, notes: Notes, order: Order, pace: Pace) -> None:
         self._db, self._notes, self._order, self._pace = db, notes, order, pace
         db.ledger.flush()
-        usage = measure(db)
-        self._report = Report(usage, usage)
+        db.disk_guard.look()
+        before = measure(db)
+        # An idle mount also keeps the objects of the state that it began from.
+        if order.evict_rebuildable or self._is_over(before):
+            db.disk_guard.close_idle()
+        self._report = Report(before, measure(db))
 
     def run(self) -> Report:
         """Sizes are estimates, so a round that frees too little is followed by a harder one."""
@@ -119,7 +123,7 @@ class Collector:
         drop_anchors_of_removed(db, removed)
         report.deleted_objects += sweep(db, notes, pace, thinned)
         after = measure(db)
-        if after.on_disk > after.budget or after.filesystem_free < after.headroom:
+        if after.on_disk > after.budget or after.free_at_rest < after.disk.headroom:
             with suppress(Refused):
                 compact(db, pace)
             after = measure(db)
@@ -145,7 +149,7 @@ class Collector:
         room = allowed = self._limit(usage) - fixed
         if self._order.down_to is None:
             # Where the headroom cannot be had in full, the cache and the filesystem share what there is.
-            spare = usage.on_disk + usage.filesystem_free - usage.floor - fixed
+            spare = usage.on_disk + usage.free_at_rest - usage.disk.floor - fixed
             allowed = max(room, min(usage.budget - fixed, spare // 2))
         return plan, room, max(0, allowed)
 

@@ -4,6 +4,7 @@ from trajcached.base.config import Config
 from trajcached.cache.calls import Calls
 from trajcached.cache.database import Database
 from trajcached.execution.containers import Containers
+from trajcached.execution.disk_guard import DiskGuard
 from trajcached.execution.engine import Engine
 from trajcached.operations.rollouts import Rollouts
 from trajcached.operations.user_mounts import UserMounts
@@ -18,5 +19,6 @@ class Holdings(Database, frozen=True):
     calls: Calls
     engine: Engine
     containers: Containers
+    disk_guard: DiskGuard
     rollouts: Rollouts
     user_mounts: UserMounts

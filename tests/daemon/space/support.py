@@ -1,14 +1,17 @@
 """Stores to evict from, and ways to look inside them."""
 
 import os
+import subprocess
 import tempfile
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from tests.daemons import Daemon
+from tests.support import require_root
 from trajcache.errors import NotFound
 from trajcache.history import Execution
 from trajcache.names import BranchId, StateId
@@ -149,6 +152,21 @@ class Rig:
             calm.set()
             thread.join()
         assert not failures
+
+
+@contextmanager
+def on_tmpfs(size, **options):
+    """A rig whose store has a filesystem of this size to itself, and a budget above that."""
+    require_root()
+    daemon = Daemon(config="disk_budget_bytes = 1_000_000_000", annotations=TOOLS, **options)
+    daemon.store.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size},mode=700", "tmpfs", daemon.store], check=True)
+    with ExitStack() as cleanup:
+        cleanup.callback(daemon.close)
+        cleanup.callback(subprocess.run, ["umount", "--lazy", daemon.store], check=True)
+        cleanup.callback(daemon.stop)
+        daemon.start()
+        yield Rig(daemon)
 
 
 def filler(name, megabytes):

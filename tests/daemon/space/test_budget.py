@@ -2,17 +2,15 @@
 
 import os
 import shutil
-import subprocess
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 
 import pytest
 
-from tests.daemon.space.support import MB, TOOLS, Rig, filler
+from tests.daemon.space.support import MB, filler, on_tmpfs
 from tests.daemon.support import count
-from tests.daemons import Daemon
-from tests.support import eventually, require_root
+from tests.support import eventually
 from trajcache.errors import LimitExceeded
-from trajcached.space.usage import budget_of
+from trajcached.base.disk import Disk
 from trajfs.objects import Kind
 from trajfs.store import MAP_BYTES, Store
 
@@ -32,14 +30,14 @@ def test_the_daemon_evicts_by_itself_and_its_file_stops_growing(start_rig):
 
 def test_the_default_budget_is_half_of_the_filesystem(rig):
     disk, usage = os.statvfs(rig.daemon.store), rig.space.usage()
-    assert usage.budget == budget_of(None, disk.f_blocks * disk.f_frsize)
-    assert budget_of(None, 10**9) == 10**9 // 2
+    assert usage.budget == Disk(disk.f_blocks * disk.f_frsize, 0).budget(None)
+    assert Disk(10**9, 0).budget(None) == 10**9 // 2
     assert usage.used < usage.limit <= usage.budget
 
 
 @pytest.mark.parametrize("configured", [None, 1 << 50])
 def test_no_budget_reaches_the_end_of_the_map(configured):
-    assert MAP_BYTES // 2 < budget_of(configured, 100 << 40) < MAP_BYTES
+    assert MAP_BYTES // 2 < Disk(100 << 40, 0).budget(configured) < MAP_BYTES
 
 
 def test_a_full_map_is_a_clear_error_and_deleting_makes_room(tmp_path, monkeypatch):
@@ -96,16 +94,8 @@ def test_compact_returns_space_while_a_mount_is_read(start_rig):
 
 @pytest.fixture
 def small_disk():
-    require_root()
-    daemon = Daemon(config="disk_budget_bytes = 1_000_000_000", annotations=TOOLS)
-    daemon.store.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m,mode=700", "tmpfs", daemon.store], check=True)
-    with ExitStack() as cleanup:
-        cleanup.callback(daemon.close)
-        cleanup.callback(subprocess.run, ["umount", "--lazy", daemon.store], check=True)
-        cleanup.callback(daemon.stop)
-        daemon.start()
-        yield Rig(daemon)
+    with on_tmpfs("64m") as rig:
+        yield rig
 
 
 def fill(rig, leaving):
