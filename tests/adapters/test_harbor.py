@@ -126,6 +126,17 @@ def test_files_move_as_under_docker_cp(user, prebuilt):
     assert user.client.stat(trial["agent_end"], "/tmp").mode == 0o41777
 
 
+def test_the_entrypoint_starts_a_service_that_the_agent_finds(user, prebuilt):
+    script = 'while :; do echo "$1 $3" > /tmp/serving; sleep 0.1; done'
+    user.write(
+        "task/environment/Dockerfile", f"FROM a\nENTRYPOINT {json.dumps(['sh', '-c', script, 'start'])}\n"
+    )
+    wait = "until read -r line < /tmp/serving; do sleep 0.02; done 2>/dev/null; echo $line"
+    (trial,) = harbor(user, "served", *scripted(user, run=[wait]))
+    assert trial["agent_result"]["metadata"]["seen"] == ["sh sleep infinity\n"]
+    assert trial["steps"][-1].result.live
+
+
 def test_a_killed_trial_resumes_and_any_step_continues_several_ways(user, prebuilt):
     with user.doomed(*command("crashed", *scripted(user, run=["echo 1 >> log", FIX, "HANG"]))) as harness:
         eventually(lambda: (user.folder / "hanging").exists() or harness.poll() is not None, "it hangs")

@@ -127,6 +127,18 @@ def test_a_compose_file_such_as_those_of_inspect_evals_is_followed(user, debian)
     assert f"linux/{other}/v8 is asked for" in user.read(log)["error"]["message"]
 
 
+def test_a_command_calls_a_sandbox_service_and_outlives_one_that_is_cancelled(user, debian):
+    options = ["--sandbox", f"trajcache:{debian}", "--log-dir=logs", "--log-format=json"]
+    user.run("inspect", "eval", f"{INSIDE}/service_task.py", *options)
+    log = user.read(next((user.folder / "logs").glob("*_service_*.json")))
+    assert log["status"] == "success", log.get("error")
+    (sample,) = log["samples"]
+    assert sample["metadata"] == {"sum": "5\n", "partial": "kept\n", "polling": 0.2}
+    history = user.client.log(steps(sample)[-1]["point"])
+    (doomed,) = [step for step in history if step.action.argv and b"sleep 600" in step.action.argv[-1]]
+    assert doomed.result.ending == "cancelled"
+
+
 REFUSED = {
     "two-compose.yaml": ({"services": {"a": {"image": "a"}, "b": {"image": "b"}}}, "has 2 services"),
     "volume-compose.yaml": ({"services": {"a": {"image": "a", "volumes": ["/x:/y"]}}}, "uses volumes"),

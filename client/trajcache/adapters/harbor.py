@@ -27,9 +27,11 @@ from trajcache.adapters.harbor_recording import TrialRecording
 from trajcache.adapters.rollout import OWNERS, Phase, Rollout, Start, as_text
 from trajcache.client.aio import in_thread
 from trajcache.client.host_files import replacing
+from trajcache.client.options import ActionOptions
 from trajcache.errors import InvalidInput, NotFound, Refused
 from trajcache.history import Owner
 from trajcache.images import Build, Builder
+from trajcache.images.dockerfile import Dockerfile
 from trajcache.text.documents import convert, parse, read_bytes
 
 RECORD_NAME = "trajcache.json"
@@ -42,6 +44,7 @@ _PHASE_OF_CALLER: dict[tuple[str, str], Phase] = {
 }
 _VERIFIER_SESSION = re.compile("__verifier__|__[0-9a-f]{8}$")
 _OPEN_TO_ALL = 'mkdir -p -- "$@" && chmod 777 -- "$@"'
+_IN_BACKGROUND = '"$@" </dev/null >/dev/null 2>&1 &'
 
 
 class Options(Start, EnvironmentOptions):
@@ -127,8 +130,6 @@ class Environment(BaseEnvironment):
             self.environment_dir, docker_image=config.docker_image, force_build=force_build
         ):
             start = start.model_copy(update={"image": config.docker_image})
-        if dockerfile.exists() and re.search(rb"(?im)^\s*ENTRYPOINT\s+(?!\[\s*\])", dockerfile.read_bytes()):
-            self.logger.warning(f"{dockerfile} has an ENTRYPOINT, which TrajCache does not run")
         build = Build(dockerfile, self.environment_dir, self.options.builder)
         logs = ["/bin/sh", "-c", _OPEN_TO_ALL, "logs", *self._mount_targets(writable_only=True)]
         self._rollout = await in_thread(
@@ -147,7 +148,21 @@ class Environment(BaseEnvironment):
         self._record = TrialRecord(self.environment_name, str(self.rollout.branch))
         self._save_record()
         if not self.rollout.continued:
+            if dockerfile.exists() and not self._start.image:
+                await self._start_entrypoint(Dockerfile.load(dockerfile).entrypoint)
             await self._upload_environment_dir_after_start()
+
+    async def _start_entrypoint(self, entrypoint: list[str]) -> None:
+        """In the background, and with the command that Harbor gives a container."""
+        if entrypoint:
+            argv = ["/bin/sh", "-c", _IN_BACKGROUND, "entrypoint", *entrypoint, "sh", "-c", "sleep infinity"]
+            await self.rollout.step(
+                "checking", argv, "harness", **self._confines() | {"env": self._merge_env(None)}
+            )
+
+    def _confines(self) -> ActionOptions:
+        memory_mb = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
+        return {"network": self._network_is_public, "memory_bytes": memory_mb << 20 if memory_mb else None}
 
     async def stop(self, delete: bool) -> None:
         """The steps stay forkable either way. Without `delete`, the processes stay too."""
@@ -193,18 +208,13 @@ class Environment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        memory_mb = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
-        result = await self.rollout.step(
-            self._phase.get(),
-            ["bash", "-c", command],
-            self._owner(),
-            cwd=cwd or self.task_env_config.workdir,
-            env=self._merge_env(env),
-            user=self._resolve_user(user),
-            network=self._network_is_public,
-            timeout=timeout_sec or None,
-            memory_bytes=memory_mb << 20 if memory_mb else None,
-        )
+        options = self._confines() | {
+            "cwd": cwd or self.task_env_config.workdir,
+            "env": self._merge_env(env),
+            "user": self._resolve_user(user),
+            "timeout": timeout_sec or None,
+        }
+        result = await self.rollout.step(self._phase.get(), ["bash", "-c", command], self._owner(), **options)
         self.logger.debug("{point} {status}: {reason}".format_map(self.rollout.note(result)))
         stdout, stderr = as_text(result.stdout), as_text(result.stderr)
         if callback := self._output_callback():

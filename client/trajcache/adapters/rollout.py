@@ -101,7 +101,7 @@ class Rollout:
         self.steps = 0
         self.agent_steps: list[int] = []
         self._connection, self._is_connected = threading.Lock(), True
-        self._turn = threading.Lock()
+        self._counting = threading.Lock()
         client = self.client = Client(start.address)
         try:
             base = start.state
@@ -125,7 +125,12 @@ class Rollout:
             raise
 
     def run(
-        self, phase: Phase, argv: Sequence[str], owner: Owner | None = None, **options: Unpack[ActionOptions]
+        self,
+        phase: Phase,
+        argv: Sequence[str],
+        owner: Owner | None = None,
+        call_id: str = "",
+        **options: Unpack[ActionOptions],
     ) -> Result:
         reuse = self._start.reuse
         if phase != "agent" and reuse != "never":
@@ -134,28 +139,27 @@ class Rollout:
         secrets = credentials_in(env)
         options |= {"env": {name: env[name] for name in env if name not in secrets}, "secrets": secrets}
         owner = owner or OWNERS[phase]
-        return self.reached(self.branch.exec(argv, reuse=reuse, owner=owner, **options), owner)
+        return self.reached(
+            self.branch.exec(argv, reuse=reuse, owner=owner, call_id=call_id, **options), owner
+        )
 
     async def step(
         self, phase: Phase, argv: Sequence[str], owner: Owner | None = None, **options: Unpack[ActionOptions]
     ) -> Result:
-        """Cancelling ends the command and keeps what it wrote: an agent that ran out of time is still graded."""
-        scope, started, ended, ending = _Deaf(), threading.Event(), threading.Event(), threading.Lock()
+        """Cancelling ends the command and keeps what it wrote: an agent that ran out of time is still graded.
+
+        Steps that are awaited at the same time run at the same time.
+        """
+        scope, ended, call_id = _Deaf(), threading.Event(), os.urandom(16).hex()
 
         def take() -> Result:
-            # Steps queue here and not in the daemon, so that an interruption cannot hit another one.
-            with self._turn:
-                started.set()
-                try:
-                    return self.run(phase, argv, owner, **options)
-                finally:
-                    with ending:
-                        ended.set()
+            try:
+                return self.run(phase, argv, owner, call_id, **options)
+            finally:
+                ended.set()
 
         def settle() -> None:
-            with ending:
-                interrupted = started.is_set() and not ended.is_set() and self.client.interrupt(self.branch)
-            if interrupted:
+            if self.client.interrupt(self.branch, call_id=call_id):
                 ended.wait()
             else:
                 scope.give_up()
@@ -169,9 +173,10 @@ class Rollout:
 
     def reached(self, result: Result, owner: Owner) -> Result:
         # Calls that overlap may return out of order.
-        if owner == "agent":
-            insort(self.agent_steps, result.index)
-        self.steps = max(self.steps, result.index)
+        with self._counting:
+            if owner == "agent":
+                insort(self.agent_steps, result.index)
+            self.steps = max(self.steps, result.index)
         return result
 
     @property

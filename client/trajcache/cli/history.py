@@ -97,13 +97,14 @@ def checkpoint(session: Session, branch: str) -> None:
 
 @command()
 @click.argument("branch", shell_complete=complete_target)
-def interrupt(session: Session, branch: str) -> int:
+@click.option("--call-id", default="", metavar="ID", help="End only the command that `exec` gave this id.")
+def interrupt(session: Session, branch: str, call_id: str) -> int:
     """End a branch's running command, as a timeout would, and keep what it wrote. Exits 1 if none was running.
 
     Examples:
       trajctl interrupt "$branch"
     """
-    interrupted = session.client.interrupt(branch)
+    interrupted = session.client.interrupt(branch, call_id=call_id)
     if not interrupted and not session.json:
         session.note("no command was running")
     session.answer({"interrupted": interrupted})

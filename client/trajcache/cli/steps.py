@@ -19,10 +19,17 @@ _reuse = click.option("--reuse", type=click.Choice(POLICIES), help="When a recor
 @click.argument("target", shell_complete=complete_target)
 @_reuse
 @click.option("--owner", type=click.Choice(get_args(Owner)), help="Whose step it is. [default: agent]")
+@click.option("--call-id", metavar="ID", help="A name by which `interrupt` can end this command alone.")
 @click.option("-v", "--verbose", is_flag=True, help="Say on standard error whether it was a hit, and why.")
 @action_options
 def exec_(
-    session: Session, target: str, reuse: Reuse | None, owner: Owner | None, verbose: bool, **action: Any
+    session: Session,
+    target: str,
+    reuse: Reuse | None,
+    owner: Owner | None,
+    call_id: str | None,
+    verbose: bool,
+    **action: Any,
 ) -> int:
     """Run or reuse one step. A branch advances; any other TARGET gets a throwaway branch.
 
@@ -39,6 +46,7 @@ def exec_(
     options |= {
         "reuse": reuse,
         "owner": owner,
+        "call_id": call_id,
         "on_output": None if session.json else session.relay,
         "keep_output": session.json,
     }

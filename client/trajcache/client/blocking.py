@@ -225,9 +225,9 @@ class Client(FileCalls, OtherServices):
         self.export(execution_id, stderr, format="stderr")
         return stdout.getvalue(), stderr.getvalue()
 
-    def interrupt(self, branch: Target) -> bool:
-        """End the branch's running command, if it has one. Its step returns as "cancelled", and its files are kept."""
-        request = pb.InterruptRequest(branch=target_text(branch))
+    def interrupt(self, branch: Target, *, call_id: str = "") -> bool:
+        """End the branch's running commands, or the one with `call_id`. Each is "cancelled", and keeps its files."""
+        request = pb.InterruptRequest(branch=target_text(branch), call_id=call_id)
         return self.connection.unary("Interrupt", request, pb.InterruptResponse).interrupted
 
     def checkpoint(self, branch: Target) -> StateId:
@@ -395,6 +395,7 @@ class Client(FileCalls, OtherServices):
             set_options(request.action, options)
             request.reuse = reuse_number(options.get("reuse"))
             request.owner = wire.owner_number(options.get("owner"))
+            request.call_id = options.get("call_id") or ""
         if options.get("on_output") or options.get("keep_output") is False:
             return self._follow_step(request, options)
         response = self.connection.unary("Step", request, pb.StepResponse)

@@ -46,6 +46,7 @@ class ActionOptions(TypedDict, total=False):
 class StepOptions(ActionOptions, total=False):
     reuse: Reuse | None
     owner: Owner | None
+    call_id: str | None
     on_output: OnOutput | None
     keep_output: bool | None
 
@@ -104,7 +105,7 @@ def set_options(action: pb.Action, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name not in StepOptions.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        if value is None or name in ("reuse", "owner", "on_output", "keep_output"):
+        if value is None or name in ("reuse", "owner", "call_id", "on_output", "keep_output"):
             continue
         if name in ("cwd", "stdin"):
             setattr(action, name, encoded(value))

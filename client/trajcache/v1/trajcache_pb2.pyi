@@ -1011,11 +1011,14 @@ class ExecRequest(_message.Message):
     REUSE_FIELD_NUMBER: _builtins.int
     LIVE_OUTPUT_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
     target: _builtins.str
     reuse: Global___Reuse.ValueType
     live_output: _builtins.bool
     """Send output while the step runs. Otherwise it comes at the end, in as few responses as it fits."""
     owner: Global___Owner.ValueType
+    call_id: _builtins.str
+    """Any text by which Interrupt can pick this command from among those that overlap. It is not stored."""
     @_builtins.property
     def action(self) -> Global___Action: ...
     def __init__(
@@ -1026,10 +1029,11 @@ class ExecRequest(_message.Message):
         reuse: Global___Reuse.ValueType = ...,
         live_output: _builtins.bool = ...,
         owner: Global___Owner.ValueType = ...,
+        call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "live_output", b"live_output", "owner", b"owner", "reuse", b"reuse", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "call_id", b"call_id", "live_output", b"live_output", "owner", b"owner", "reuse", b"reuse", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1164,15 +1168,19 @@ class InterruptRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BRANCH_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
     branch: _builtins.str
+    call_id: _builtins.str
+    """If set, only the commands that were given this `call_id` are ended."""
     def __init__(
         self,
         *,
         branch: _builtins.str = ...,
+        call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "call_id", b"call_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

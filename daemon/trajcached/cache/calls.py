@@ -40,6 +40,7 @@ class Call(Struct, frozen=True):
     secrets: Mapping[str, bytes]
     runtime: str = ""
     owner: Owner = "agent"
+    call_id: str = ""
     plain: reuse.Plainness = reuse.UNJUDGED
 
     @property

@@ -145,9 +145,9 @@ class Container:
             return replace(finish, ending="disk", exit_code=finish.exit_code or 137)
         return finish
 
-    def interrupt(self) -> bool:
-        """End the running commands, and keep their steps."""
-        commands = list(self.running)
+    def interrupt(self, call_id: str = "") -> bool:
+        """End the running commands, or only those with this id, and keep their steps."""
+        commands = [each for each in list(self.running) if call_id in ("", each.call.call_id)]
         for command in commands:
             command.interruption.request()
         return bool(commands)

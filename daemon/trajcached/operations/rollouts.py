@@ -164,10 +164,10 @@ class Rollouts:
                 finally:
                     await self._engine.discard(guest.key)
 
-    def interrupt(self, branch_id: BranchId) -> bool:
+    def interrupt(self, branch_id: BranchId, call_id: str) -> bool:
         """End the branch's running commands and keep their steps. Safe in any thread."""
         container = self._containers.busy(branch_id)
-        return container is not None and container.interrupt()
+        return container is not None and container.interrupt(call_id)
 
     def catch_up(self, branch_id: BranchId) -> Branch:
         """The branch, with all that its processes have written in its head. Blocks."""

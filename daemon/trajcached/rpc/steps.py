@@ -117,7 +117,9 @@ class StepCalls(CallGroup):
 
     def Interrupt(self, request: pb.InterruptRequest, context: grpc.ServicerContext) -> pb.InterruptResponse:
         branch = self.parts.targets.branch(request.branch)
-        return pb.InterruptResponse(interrupted=self.parts.rollouts.interrupt(branch.record.id))
+        return pb.InterruptResponse(
+            interrupted=self.parts.rollouts.interrupt(branch.record.id, request.call_id)
+        )
 
     def Checkpoint(
         self, request: pb.CheckpointRequest, context: grpc.ServicerContext
@@ -207,7 +209,9 @@ class StepCalls(CallGroup):
         self.refuse_if_stopping()
         target = self.parts.targets.locate(request.target)
         call = self.call_of(request.action, reuse_of(request.reuse) or target.reuse)
-        return target, replace(call, owner=wire.owner_of(request.owner)) if request.owner else call
+        if request.owner or request.call_id:
+            call = replace(call, owner=wire.owner_of(request.owner), call_id=request.call_id)
+        return target, call
 
     def _lookup_step(self, query: pb.StepQuery, room: int) -> pb.LookupResponse:
         parts, target = self.parts, self.parts.targets.locate(query.target)

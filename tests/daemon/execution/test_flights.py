@@ -179,3 +179,14 @@ def test_events_are_read_across_the_gap_that_a_larger_events_kept_leaves(store):
     missed, events = Events(ledger, kept=1000).read(0, 500)
     ledger.close()
     assert (missed, [event.sequence for event in events]) == (690, list(range(691, 701)))
+
+
+def test_one_of_two_commands_is_interrupted_by_its_id(client, shared_daemon, pool):
+    gates, [branch] = {"one": Gate(), "two": Gate()}, client.branch(workspace(client))
+    running = {name: pool.submit(branch.sh, gate.sleep, call_id=name) for name, gate in gates.items()}
+    for gate in gates.values():
+        gate.reached()
+    assert not client.interrupt(branch, call_id="neither")
+    shared_daemon.trajctl("interrupt", branch.id, "--call-id=one")
+    assert running["one"].result().ending == "cancelled" and not running["two"].done()
+    assert client.interrupt(branch, call_id="two") and running["two"].result().ending == "cancelled"

@@ -59,6 +59,7 @@ class TrajCacheSandbox(SandboxEnvironment):
         self.rollout, self.config = rollout, config
         self._init_span = current_span_id()
         self._script: str | None = None
+        self._noted_state = ""
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -118,7 +119,9 @@ class TrajCacheSandbox(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        result = await self._step([self._steady(word) for word in cmd], input, cwd, env, user, timeout)
+        # Only Inspect's own plumbing, such as the polling of a sandbox service, turns `concurrency` off.
+        argv = [self._steady(word) for word in cmd]
+        result = await self._step(argv, input, cwd, env, user, timeout, is_plumbing=not concurrency)
         most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         stdout, stderr = as_text(result.stdout[-most:]), as_text(result.stderr[-most:])
         if result.ending == "timeout":
@@ -177,6 +180,7 @@ class TrajCacheSandbox(SandboxEnvironment):
         env: dict[str, str] | None = None,
         user: str | None = None,
         timeout: int | None = None,
+        is_plumbing: bool = False,
     ) -> Result:
         config, phase = self.config, self._phase()
         try:
@@ -201,7 +205,9 @@ class TrajCacheSandbox(SandboxEnvironment):
                 # In these words, Inspect tells the model that its tool call was malformed.
                 raise ValueError("embedded null byte") from None
             raise
-        transcript().info(self.rollout.note(result) | {"phase": phase}, source=SOURCE)
+        if not (is_plumbing and result.state == self._noted_state):
+            self._noted_state = result.state
+            transcript().info(self.rollout.note(result) | {"phase": phase}, source=SOURCE)
         return result
 
 
