@@ -1,190 +1,234 @@
-"""Eight rollouts of twenty steps on Django's source, in TrajCache and in podman. Needs root.
+"""Whole rollouts on real repositories, in TrajCache and in one podman container each. Needs root and a quiet machine.
 
-    python -m benchmarks.rollouts [ROOTFS]
+    python -m benchmarks.rollouts [--repositories django] [--at-once 1 8] [--ways overlay podman] [--no-first]
 
-ROOTFS is a Debian folder with bash, git and python3; by default, the one that the tests make. Both sides start
-from the same image, with the set-up done, and take one step at a time. All rollouts share steps 1 to 5, and
-each half shares steps 6 to 10.
-
-Every command times itself inside its sandbox, and overhead is the rest of the wall time. Reading the clock
-also keeps every step out of the cache, so TrajCache gains from forks here and not from hits.
+A recipe puts each repository on one Debian base, and podman's images are made by the same commands. Every command
+times itself inside its sandbox, which also keeps it out of the cache. CPU time is the whole machine's, so it
+includes the daemon, its FUSE servers, podman's helpers and the kernel's threads.
 """
 
-import json
+import argparse
+import os
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple
 
-from tests.adapters import outside
+from benchmarks.harness import Row, duration, faster, run, scratch, within
+from benchmarks.repositories import REPOSITORIES, Repository
+from tests import fetch
 from tests.daemons import Daemon
 from tests.podman_support import RUN_OPTIONS, Podman
 from trajcache import Client
 
-SETUP = "cd /testbed && python3 -m compileall -q django/{conf,core,db,utils,test} && git status --short"
-_TIMED = """cd /testbed; export PYTHONPATH=.:.deps
-began=$EPOCHREALTIME; (eval "$1") >&2 || exit; echo $began $EPOCHREALTIME"""
-_FILES = "cd /testbed && git add -A && git write-tree"
-_MODULE = "django/utils/text.py"
-# What a coding agent does: mostly it reads, sometimes it edits, and now and then it runs something.
-_COMMANDS = [
-    "ls django/utils",
-    "grep -rn 'def slugify' django --include=*.py",
-    f"sed -n '380,420p' {_MODULE}",
-    "echo 'from django.utils.text import slugify; print(slugify(\"Line {line}\"))' > try_{step}.py",
-    "python3 try_4.py",
-    f"sed -i '1i # line {{line}}, step {{step}}' {_MODULE}",
-    "git diff",
-    "cat tests/utils_tests/test_text.py",
-    "git status --short",
-    "python3 tests/runtests.py --parallel=1 utils_tests.test_text",
-]
+WAYS = {
+    "overlay": "TrajCache",
+    "fuse": "TrajCache, fuse driver",
+    "podman": "podman",
+    "commit": "podman, with a commit after each step",
+}
+# An image's files get new inodes when podman unpacks it. Without this, its first git command would hash them all.
+_SETUP = (
+    "git config core.checkStat minimal && git config core.trustCtime false",
+    "python3 -m compileall -q .deps >/dev/null; find . -path ./.git -prune -o -type f -exec touch -d @1700000000 {} +",
+    "python3 -m compileall -q .deps >/dev/null; git status --short",
+)
+_TIMED = """cd /testbed; export PYTHONPATH=.:.deps PYTHONHASHSEED=0 PATH=/usr/bin:/bin
+began=$EPOCHREALTIME; (eval "$1") 2>&1 || exit; echo; echo $began $EPOCHREALTIME"""
+_CHANGES = "git diff | cksum"
+
+# Runs one command and gives its output.
+Step = Callable[[list[str]], str]
+Way = Callable[[], AbstractContextManager[Step]]
 
 
-class Sandboxes(Protocol):
-    def start(self, origin: str | None) -> str:
-        """A sandbox from the image, or from what `save` returned."""
+class Figures(NamedTuple):
+    """In seconds. `commands` and `rest` are what one rollout spent in its commands and outside them."""
 
-    def run(self, sandbox: str, *argv: str) -> str: ...
-    def save(self, sandbox: str) -> str: ...
-    def end(self, sandbox: str) -> None: ...
+    wall: float
+    cpu: float
+    commands: float
+    rest: float
 
 
-class Branches:
-    def __init__(self, client: Client, base: str) -> None:
-        self._client, self._base = client, base
+@contextmanager
+def _branch(client: Client, state: str) -> Iterator[Step]:
+    [branch] = client.branch(state)
 
-    def start(self, origin: str | None) -> str:
-        return self._client.branch(origin or self._base)[0].id
-
-    def run(self, sandbox: str, *argv: str) -> str:
-        result = self._client.exec(sandbox, argv)
-        assert result.ok and (result.status == "executed" or argv[-1] == _FILES), result
+    def step(argv: list[str]) -> str:
+        result = branch.exec(argv)
+        assert result.ok and result.status == "executed", (argv, result)
         return result.stdout.decode()
 
-    def save(self, sandbox: str) -> str:
-        return sandbox
-
-    def end(self, sandbox: str) -> None:
-        self._client.release(sandbox)
+    yield step
+    client.release(branch)
 
 
-class Containers:
-    def __init__(self, folder: Path, archive: Path) -> None:
-        self.podman = Podman(folder)
-        # The tests' driver copies the whole image for each container, which no one would do for speed.
-        self.podman.command[self.podman.command.index("--storage-driver=vfs")] = "--storage-driver=overlay"
-        self._image = self.podman("load", "-q", "-i", archive).split()[-1]
+@contextmanager
+def _container(podman: Podman, image: str, *, commits: bool) -> Iterator[Step]:
+    name = podman("run", "-d", *RUN_OPTIONS, image, "sleep", "infinity").strip()
 
-    def start(self, origin: str | None) -> str:
-        return self.podman("run", "-d", *RUN_OPTIONS, origin or self._image, "sleep", "infinity").strip()
+    def step(argv: list[str]) -> str:
+        output = podman("exec", name, *argv)
+        if commits:
+            podman("commit", "-q", name)
+        return output
 
-    def run(self, sandbox: str, *argv: str) -> str:
-        return self.podman("exec", sandbox, *argv)
-
-    def save(self, sandbox: str) -> str:
-        return self.podman("commit", "-q", sandbox).strip()
-
-    def end(self, sandbox: str) -> None:
-        self.podman("rm", "-f", "-t0", sandbox)
+    yield step
+    podman("rm", "-f", "-t0", name)
 
 
-class Run:
-    """One pass over the tree. Each of `levels` is the last step of a stretch and how many ways it is taken."""
-
-    def __init__(self, sandboxes: Sandboxes, levels: list[tuple[int, int]], forks: bool) -> None:
-        self._sandboxes, self._levels = sandboxes, levels
-        self.steps, self.commands, self._checking = 0, 0.0, 0.0
-        self.files: list[str] = []
-        started = time.perf_counter()
-        if forks:
-            self._tree(None, [], 0)
-        else:
-            self._apart([])
-        self.overhead = time.perf_counter() - started - self.commands - self._checking
-
-    def _tree(self, origin: str | None, route: list[int], level: int) -> None:
-        for way in range(self._levels[level][1]):
-            sandbox = self._sandboxes.start(origin)
-            self._stretch(sandbox, [*route, way])
-            if level + 1 == len(self._levels):
-                self._finish(sandbox)
-                continue
-            saved = self._sandboxes.save(sandbox)
-            self._sandboxes.end(sandbox)
-            self._tree(saved, [*route, way], level + 1)
-
-    def _apart(self, route: list[int]) -> None:
-        if len(route) < len(self._levels):
-            for way in range(self._levels[len(route)][1]):
-                self._apart([*route, way])
-            return
-        sandbox = self._sandboxes.start(None)
-        for depth in range(len(route)):
-            self._stretch(sandbox, route[: depth + 1])
-        self._finish(sandbox)
-
-    def _stretch(self, sandbox: str, route: list[int]) -> None:
-        first = self._levels[len(route) - 2][0] if len(route) > 1 else 0
-        for step in range(first + 1, self._levels[len(route) - 1][0] + 1):
-            command = _COMMANDS[(step - 1) % len(_COMMANDS)].format(line=route, step=step)
-            began, ended = self._sandboxes.run(sandbox, "bash", "-c", _TIMED, "bash", command).split()
-            self.commands += float(ended) - float(began)
-            self.steps += 1
-
-    def _finish(self, sandbox: str) -> None:
-        started = time.perf_counter()
-        self.files.append(self._sandboxes.run(sandbox, "bash", "-c", _FILES))
-        self._checking += time.perf_counter() - started
-        self._sandboxes.end(sandbox)
+def _machine_cpu() -> float:
+    user, nice, system, _idle, _waiting, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + sum(interrupts)) / os.sysconf("SC_CLK_TCK")
 
 
-def measure(
-    rootfs: Path = outside.CACHE / "debian",
-    levels: tuple[tuple[int, int], ...] = ((5, 1), (10, 2), (20, 4)),
-    rounds: int = 3,
-) -> dict[str, Any]:
-    """Median seconds of overhead and of commands for each way. Raises unless all end with the same files."""
-    with Daemon() as daemon, tempfile.TemporaryDirectory(prefix="rollouts-") as folder:
-        client = daemon.client()
-        source = client.put(client.import_path(rootfs, rootfs=True), outside.django(), "/testbed")
-        base = client.realize({"steps": [{"argv": ["bash", "-c", SETUP]}], "reuse": "first"}, base=source)
-        client.export(base, archive := Path(folder, "image.tar"), format="oci")
-        containers = Containers(Path(folder), archive)
-        ways: dict[str, Callable[[], Run]] = {
-            "trajcache": lambda: Run(Branches(client, base.state), list(levels), forks=True),
-            "podman_fresh": lambda: Run(containers, list(levels), forks=False),
-            "podman_commit": lambda: Run(containers, list(levels), forks=True),
-        }
-        runs: dict[str, list[Run]] = {name: [] for name in ways}
-        try:
-            for _ in range(rounds):
-                for name, way in ways.items():
-                    runs[name].append(way())
-        finally:
-            containers.podman("rm", "-af", "-t0")
-            subprocess.run(["umount", f"{folder}/root/overlay"], capture_output=True)
-    files = runs["trajcache"][0].files
-    assert len(set(files)) == len(files), "each rollout should end with files of its own"
-    assert all(run.files == files for each in runs.values() for run in each), "the final files differ"
-    figures = {
-        name: {
-            "steps": each[0].steps,
-            "overhead_seconds": statistics.median(run.overhead for run in each),
-            "command_seconds": statistics.median(run.commands for run in each),
-        }
-        for name, each in runs.items()
-    }
-    for name in ("podman_fresh", "podman_commit"):
-        figures[name]["overhead_ratio"] = (
-            figures[name]["overhead_seconds"] / figures["trajcache"]["overhead_seconds"]
+class Groups:
+    """Runs groups of rollouts in one repository, and checks that every way makes the same changes."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._changes: dict[tuple[int, int], str] = {}
+
+    def run(self, way: Way, at_once: int, steps: int) -> Figures:
+        run("sync")
+        began, cpu = time.perf_counter(), _machine_cpu()
+        with ThreadPoolExecutor(at_once) as pool:
+            commands, rest = zip(*pool.map(partial(self._rollout, way, steps), range(at_once)), strict=True)
+        wall = time.perf_counter() - began
+        return Figures(wall, _machine_cpu() - cpu, statistics.mean(commands), statistics.mean(rest))
+
+    def _rollout(self, way: Way, steps: int, number: int) -> tuple[float, float]:
+        began, in_commands = time.perf_counter(), 0.0
+        with way() as step:
+            for command in [*self._repository.commands(number, steps)[:-1], _CHANGES]:
+                output, _, times = step(["bash", "-c", _TIMED, "bash", command]).rstrip().rpartition("\n")
+                start, end = map(float, times.split())
+                in_commands += end - start
+        assert self._changes.setdefault((number, steps), output) == output, "the ways made different changes"
+        return in_commands, time.perf_counter() - began - in_commands
+
+
+class Sandboxes:
+    """One podman and one daemon for each driver, with the base in each. They start when they are first needed."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._clients: dict[str, Client] = {}
+        self._images: dict[Repository, str] = {}
+        folder = cleanup.enter_context(scratch())
+        self.podman = Podman(folder, kept_store=folder / "root")
+        cleanup.callback(subprocess.run, ["umount", folder / "root/overlay"], capture_output=True)
+        cleanup.callback(self.podman, "rm", "-af", "-t0")
+        run("tar", "-C", fetch.debian(), "--exclude=./dev/*", "-cf", folder / "base.tar", ".")
+        self.podman("import", "-q", folder / "base.tar", "base")
+        (folder / "base.tar").unlink()
+
+    def way(self, name: str, repository: Repository) -> Way:
+        if name in ("podman", "commit"):
+            return partial(_container, self.podman, self._image(repository), commits=name == "commit")
+        if name not in self._clients:
+            self._clients[name] = self._cleanup.enter_context(Daemon(name)).client()
+            self._clients[name].import_path(fetch.debian(), rootfs=True, tag="base")
+        steps: list[dict[str, object]] = [{"copy": {"from": str(repository.source()), "to": "/testbed"}}]
+        steps += [{"argv": ["bash", "-c", f"cd /testbed; {command}"]} for command in _SETUP]
+        task = self._clients[name].realize({"steps": steps, "reuse": "first"}, base="base")
+        return partial(_branch, self._clients[name], task.state)
+
+    @contextmanager
+    def new_base(self, driver: str, repository: Repository) -> Iterator[Way]:
+        """The task as one image, in a daemon that has never mounted it."""
+        image = self._image(repository)
+        with Daemon(driver) as daemon:
+            client = daemon.client()
+            state = client.import_path(Path(self.podman("image", "mount", image).strip()), rootfs=True)
+            self.podman("image", "unmount", image)
+            yield partial(_branch, client, state)
+
+    def _image(self, repository: Repository) -> str:
+        if repository not in self._images:
+            source = f"--volume={repository.source()}:/mnt:ro"
+            name = self.podman("run", "-d", *RUN_OPTIONS, source, "base", "sleep", "infinity").strip()
+            self.podman("exec", name, "cp", "-r", "/mnt", "/testbed")
+            for command in _SETUP:
+                self.podman("exec", name, "bash", "-c", f"cd /testbed; {command}")
+            self._images[repository] = self.podman("commit", "-q", name).strip()
+            self.podman("rm", "-f", "-t0", name)
+        return self._images[repository]
+
+
+def _medians(samples: list[Figures]) -> Figures:
+    return Figures(*map(statistics.median, zip(*samples, strict=True)))
+
+
+def _print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def _compare(sandboxes: Sandboxes, name: str, options: argparse.Namespace) -> Iterator[Row]:
+    """Prints a row for each way and size of group, and gives the rows that have targets."""
+    repository, groups = REPOSITORIES[name], Groups(REPOSITORIES[name])
+    ways = {way: sandboxes.way(way, repository) for way in options.ways}
+    # A task's first rollouts, during which its files are copied to an anchor, are measured apart.
+    for way in ways.keys() - {"commit"}:
+        groups.run(ways[way], 1, options.steps if way == "overlay" else 14)
+    for at_once in options.at_once:
+        steps, rounds = options.steps if at_once == 1 else 14, options.rounds if at_once == 1 else 1
+        samples: dict[str, list[Figures]] = {way: [] for way in ways}
+        for turn in range(rounds):
+            for way in ways:
+                if not turn or way != "commit":
+                    samples[way].append(groups.run(ways[way], at_once, steps))
+        figures = {way: _medians(each) for way, each in samples.items()}
+        podman = figures.get("podman")
+        for way, ours in figures.items():
+            ratios = (
+                [f"{ours.wall / podman.wall:.2f}x", f"{ours.cpu / podman.cpu:.2f}x"] if podman else ["", ""]
+            )
+            _print_row(name, f"{at_once} of {steps} steps", WAYS[way], *map(duration, ours), *ratios)
+        if at_once > 1 or not podman:
+            continue
+        for driver in (way for way in ways if way in ("overlay", "fuse")):
+            ours, where, is_main = figures[driver], f"{name}, {driver} driver", driver == "overlay"
+            yield within(
+                f"Commands, {where}", ours.commands, "podman", podman.commands, 1.05 if is_main else None
+            )
+            yield faster(f"All else, {where}", ours.rest, "podman", podman.rest, 15 if is_main else None)
+            if options.first and is_main:
+                with sandboxes.new_base(driver, repository) as way_in:
+                    first = groups.run(way_in, 1, steps)
+                work = f"Commands of the first rollout on a new base, {where}"
+                yield within(work, first.commands, "podman", podman.commands, 1.5)
+                yield within(f"That whole rollout, {where}", first.wall, "podman", podman.wall, 1.5)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--repositories", nargs="+", choices=REPOSITORIES, default=list(REPOSITORIES))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--at-once", nargs="+", type=int, default=[1, 8], help="the sizes of the groups")
+    parser.add_argument("--steps", type=int, default=28, help="of a lone rollout; those in groups have 14")
+    parser.add_argument("--rounds", type=int, default=3, help="of a lone rollout")
+    parser.add_argument("--first", action=argparse.BooleanOptionalAction, default=True, help="on a new base")
+    options = parser.parse_args()
+    with ExitStack() as cleanup:
+        sandboxes = Sandboxes(cleanup)
+        _print_row(
+            "Repository", "Rollouts", "Way", "Wall", "CPU", "Commands", "All else", "Wall ratio", "CPU ratio"
         )
-    return {"rollouts": len(files), **figures}
+        _print_row(*["---"] * 9)
+        rows = [row for name in options.repositories for row in _compare(sandboxes, name, options)]
+    print("\n| Work | TrajCache | Baseline | Ratio | Target |\n|---|---|---|---|---|")
+    for row in rows:
+        _print_row(*row)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*map(Path, sys.argv[1:2])), indent=2))
+    main()

@@ -87,13 +87,9 @@ def write_layer(
             folders.append((target, entry))
         elif entry is not _WHITEOUT:
             set_attributes(target, entry)
-    if (
-        top
-        and not os.path.exists(target := join(root, top))
-        and (entry := trees.lookup(store, tree.root, top))
-    ):
-        create(store, target, entry)
-        folders.append((target, entry))
+    if top and not os.path.exists(join(root, top)) and (unchanged := trees.lookup(store, tree.root, top)):
+        create(store, join(root, top), unchanged)
+        folders.append((join(root, top), unchanged))
     for target, entry in reversed(folders):
         set_attributes(target, entry)
     (folder / HANDLES_FILE).write_bytes(encode(handles))

@@ -1,0 +1,62 @@
+"""Real repositories, and what a coding agent does in each."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.adapters import outside
+
+
+class Repository(NamedTuple):
+    """`source` gives a git repository with its libraries in `.deps`. `snippets` are programs for `python3 -c`."""
+
+    source: Callable[[], Path]
+    package: str
+    module: str
+    symbol: str
+    test_file: str
+    snippets: tuple[str, str, str]
+    test: str
+
+    def commands(self, rollout: int, steps: int) -> list[str]:
+        """Of each 14, as in recorded rollouts, 8 are plain, 1 is a search, 4 are Python and 1 is a test run."""
+        commands = []
+        for turn in range(-(-steps // 14)):
+            mark, script = f"rollout {rollout}, turn {turn}", f"reproduce_{turn}.py"
+            search = f"find . -name '*.py' -path '*{Path(self.module).stem}*' -not -path './.git/*'"
+            commands += [
+                f"ls -la {Path(self.module).parent}",
+                search if turn % 2 else f"grep -rn '{self.symbol}' --include='*.py' .",
+                f"nl -ba {self.module} | sed -n '{20 + 40 * turn},{140 + 40 * turn}p'",
+                f"python3 -c '{self.snippets[0]}'",
+                f"cat >{script} <<'END'\n# {mark}\n{self.snippets[1]}\nEND",
+                f"python3 {script}",
+                f"sed -i '$a # {mark}' {self.module}",
+                f"python3 {script}",
+                "git diff",
+                f"head -100 {self.test_file}",
+                self.test,
+                f"python3 -c '{self.snippets[2]}'",
+                "git status --short",
+                f"grep -n 'def ' {self.module}",
+            ]
+        return commands[:steps]
+
+
+REPOSITORIES = {
+    "django": Repository(
+        outside.django,
+        "django",
+        "django/utils/text.py",
+        "def slugify",
+        "tests/utils_tests/test_text.py",
+        (
+            'from django.utils.text import slugify; print(slugify("A title"))',
+            "import django; from django.conf import settings; settings.configure(); django.setup()\n"
+            'from django.template import Context, Engine\nprint(Engine().from_string("{{ t|slugify }}")'
+            '.render(Context({"t": "A title"})))',
+            "from django.db import models; print(models.SlugField().max_length)",
+        ),
+        "python3 tests/runtests.py --parallel=1 utils_tests.test_text template_tests.filter_tests.test_slugify",
+    ),
+}
