@@ -1,13 +1,17 @@
 import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests import criu_support
+from tests.adapters.conftest import User
 from tests.pages import blocks
 from tests.support import CHECKOUT, eventually
 
+TERMINUS = ["--agent=terminus-2", "--model=openai/gpt-4o", "--ak=record_terminal_session=false"]
 FIX = "sed -i 's/total=$number/total=$((total + number))/' /app/total.sh"
 
 
@@ -233,12 +237,7 @@ def test_terminus_works_in_tmux_and_the_verifier_reaches_its_server(user, task, 
         "#!/bin/bash\n(curl -s 127.0.0.1:8000/answer || echo 0) > /logs/verifier/reward.txt\n",
     )
     user.env["OPENAI_API_KEY"] = "unused"
-    terminus = [
-        "--agent=terminus-2",
-        "--model=openai/gpt-4o",
-        f"--ak=api_base={url}",
-        "--ak=record_terminal_session=false",
-    ]
+    terminus = [*TERMINUS, f"--ak=api_base={url}"]
     (trial,) = harbor(user, "typed", *terminus, f"--ek=state={debian}")
     assert rewards([trial]) == [1] and trial["steps"][-1].result.live
     assert "Serving HTTP" in (trial["folder"] / "agent/terminus_2.pane").read_text()
@@ -246,3 +245,34 @@ def test_terminus_works_in_tmux_and_the_verifier_reaches_its_server(user, task, 
     pending += [("", "cat /srv/answer /srv/answer | wc -c | sed s/^/size=/\n"), ("size=4", "\n")]
     (continued,) = harbor(user, "continued", *terminus, f"--ek=resume={trial['folder']}", "--ek=live=files")
     assert not pending and rewards([continued]) == [0]
+
+
+def test_terminus_has_its_network_between_steps_and_goes_on_in_the_same_tmux(
+    tmp_path, debian_rootfs, typing_model
+):
+    url, pending = typing_model
+    # The shell looks for its route while Terminus waits outside, and draws a number that is in no file.
+    samples = "n=0; for i in {1..20}; do grep -q ^tap /proc/net/route && ((n++)); sleep 0.03; done"
+    pending += [
+        ("", f"drawn=$RANDOM$RANDOM; {samples}; echo routes=$n drawn=$drawn.\n"),
+        ("routes=20", "drawn=later; echo $drawn > /later; echo now=$drawn\n"),
+        ("now=later", "\n"),
+    ]
+    with criu_support.daemon() as daemon:
+        user = User(daemon, tmp_path)
+        shutil.copytree(CHECKOUT / "examples/harbor-task", tmp_path / "task")
+        user.write("task/task.toml", '[environment]\nnetwork_mode = "public"\n')
+        user.write("task/tests/test.sh", "#!/bin/bash\necho 1 > /logs/verifier/reward.txt\n")
+        user.env["OPENAI_API_KEY"] = "unused"
+        terminus = [*TERMINUS, f"--ak=api_base={url}", "--ak=max_turns=30"]
+        base = user.client.import_path(debian_rootfs, rootfs=True)
+        (trial,) = harbor(user, "first", *terminus, f"--ek=state={base}", "--ek=checkpoints=true")
+        drawn = re.search(r"drawn=(\d+)\.", (trial["folder"] / "agent/terminus_2.pane").read_text())[1]
+        (typed,) = [
+            step.result.index for step in trial["steps"] if b"drawn=later" in b"".join(step.action.argv)
+        ]
+
+        pending += [(f"drawn={drawn}.", "ls /later; echo kept=$drawn\n"), (f"kept={drawn}", "\n")]
+        (fork,) = harbor(user, "fork", *terminus, f"--ek=state={trial['branch']}@{typed - 1}")
+        pane = (fork["folder"] / "agent/terminus_2.pane").read_text()
+        assert not pending and "cannot access '/later'" in pane and f"drawn={drawn}." in pane

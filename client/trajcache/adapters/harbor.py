@@ -44,6 +44,7 @@ _PHASE_OF_CALLER: dict[tuple[str, str], Phase] = {
 }
 _VERIFIER_SESSION = re.compile("__verifier__|__[0-9a-f]{8}$")
 _OPEN_TO_ALL = 'mkdir -p -- "$@" && chmod 777 -- "$@"'
+_NEW_TERMINAL = re.compile(r"(?s)\btmux new-session .*-d -s ([\w-]+) ")
 _IN_BACKGROUND = '"$@" </dev/null >/dev/null 2>&1 &'
 
 
@@ -69,6 +70,7 @@ class Environment(BaseEnvironment):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._rollout: Rollout | None = None
+        self._has_terminal = False
         self._phase: ContextVar[Phase] = ContextVar("trajcache phase", default="checking")
         super().__init__(*arguments, **options)
         self._recording = None if self._is_verifier else TrialRecording.of_caller(self._phase.get)
@@ -208,6 +210,8 @@ class Environment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
+        if self._phase.get() == "setup" and await self._rejoins_terminal(command, user):
+            return ExecResult(stdout="", stderr="", return_code=0)
         options = self._confines() | {
             "cwd": cwd or self.task_env_config.workdir,
             "env": self._merge_env(env),
@@ -224,6 +228,16 @@ class Environment(BaseEnvironment):
         if result.ending == "timeout":
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
         return ExecResult(stdout=stdout, stderr=stderr, return_code=result.exit_code)
+
+    async def _rejoins_terminal(self, command: str, user: str | int | None) -> bool:
+        """Whether to skip this part of an agent's set-up, because a continued trial still has its tmux session.
+
+        Terminus would fail to start the session again, and would then type its set-up into the agent's shell.
+        """
+        if self.rollout.continued and not self._has_terminal and (opening := _NEW_TERMINAL.search(command)):
+            found = await self.exec(f"tmux has-session -t ={opening[1]}", user=user)
+            self._has_terminal = found.return_code == 0
+        return self._has_terminal
 
     async def _apply_network_policy(self, network_policy: object) -> None:
         """Each step asks for the network itself."""

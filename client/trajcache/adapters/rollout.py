@@ -50,6 +50,10 @@ class Start(BaseModel):
     live: Literal["exact", "inexact", "files"] = Field(
         default="exact", description="How to continue from a step that had processes running."
     )
+    checkpoints: bool = Field(
+        default=False,
+        description="Store the running processes after each step, so that any step can be continued.",
+    )
     lifetime: float = Field(
         default=86_400,
         gt=0,
@@ -228,13 +232,13 @@ class Rollout:
 
     def _fork(self, target: str) -> None:
         start = self._start
-        if self.continued and start.live == "files":
-            target = self.base.state
         try:
             (self.branch,) = self.client.branch(
                 target,
                 lifetime=start.lifetime,
                 accept_inexact=start.live == "inexact",
+                files_only=start.live == "files",
+                checkpoints=start.checkpoints,
                 job=self._job,
                 task=self._task,
             )
