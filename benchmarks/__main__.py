@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Callable, Iterator
 
-from benchmarks import calls, filesystem, footprint, steps, wide
+from benchmarks import calls, filesystem, footprint, sessions, steps, wide
 from benchmarks.harness import Row
 
 USUAL: dict[str, Callable[[], Iterator[Row]]] = {
     "steps": steps.rows,
+    "sessions": sessions.rows,
     "calls": calls.rows,
     "tails": calls.tail_rows,
     "mounts": filesystem.mount_rows,

@@ -40,7 +40,10 @@ class Action(Struct, frozen=True, array_like=True):
     merge_stderr: bool = False
     limits: Limits = Limits()
     secrets: dict[str, bytes] = {}
+    session: str = ""
 
     def digest(self) -> bytes:
         how = (self.cwd, sorted(self.env.items()), self.stdin, self.user, self.network, self.merge_stderr)
-        return _ACTION.of(self.tool, self.args, self.argv, how, self.limits, self.secrets)
+        # A field that the first release lacked is hashed only where it is used, so that old digests stay.
+        later = [{"session": self.session}] if self.session else []
+        return _ACTION.of(self.tool, self.args, self.argv, how, self.limits, self.secrets, *later)

@@ -25,7 +25,8 @@ class Execution(Struct, frozen=True, array_like=True):
 
     `id` is random, so receipts from different machines never collide. `seed_mark` tells entropy seeds apart
     without revealing them. `origin` is the public key of the store that ran it, or empty for this one.
-    `runtime` labels a caller's own sandbox, whose exit code and output the daemon was only told.
+    `runtime` labels a caller's own sandbox, whose exit code and output the daemon was only told. `note` is what
+    every caller who is given this run must hear of it.
     """
 
     id: str
@@ -43,6 +44,11 @@ class Execution(Struct, frozen=True, array_like=True):
     fingerprint: bytes
     origin: str = ""
     runtime: str = ""
+    note: str = ""
+
+
+def with_note(reason: str, execution: Execution) -> str:
+    return f"{reason}; {execution.note}" if execution.note else reason
 
 
 class Step(Struct, frozen=True, array_like=True):

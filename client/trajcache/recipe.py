@@ -47,6 +47,7 @@ class StepFile(Struct, forbid_unknown_fields=True):
     user: str | Annotated[int, Meta(ge=0)] = ""
     network: bool = False
     merge_stderr: bool = False
+    session: str = ""
     timeout: Annotated[float, Meta(gt=0, description="Seconds.")] | None = None
     memory_bytes: _Count | None = None
     processes: _Count | None = None
@@ -250,6 +251,7 @@ def _step(entry: Any, folder: Path, where: str) -> RecipeStep:
         user=user,
         network=step.network,
         merge_stderr=step.merge_stderr,
+        session=step.session,
         limits=Limits(step.timeout, step.memory_bytes, step.processes, step.written_bytes, step.output_bytes),
     )
     return RecipeStep(action, step.reuse, tuple(dict.fromkeys(step.secrets)))

@@ -65,6 +65,7 @@ def action_message(action: Action, secrets: Mapping[str, bytes] | None = None) -
         user=action.user,
         network=action.network,
         merge_stderr=action.merge_stderr,
+        session=action.session,
     )
     if action.args:
         message.args_json = json.dumps(action.args)
@@ -96,4 +97,5 @@ def action_of(message: pb.Action, secret_hashes: dict[str, bytes]) -> Action:
         message.merge_stderr,
         limits,
         secret_hashes,
+        session=message.session,
     )

@@ -119,7 +119,7 @@ def assemble(
     checkpoints = Checkpoints(store, db.graph, criu, sandboxes, fingerprints, signer, ceiling, scratch)
     containers = Containers(mounter, sandboxes, checkpoints, limits)
     disk_guard = DiskGuard(containers, config)
-    executor = Executor(db.graph, calls, recorder, containers, fingerprints, disk_guard, checkpoints)
+    executor = Executor(store, db.graph, calls, recorder, containers, fingerprints, disk_guard, checkpoints)
     engine = Engine(
         db, calls, executor, containers, fingerprints, remote, limiter, admission, step_hits, scratch
     )

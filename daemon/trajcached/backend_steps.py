@@ -98,6 +98,7 @@ def run_step(
             ending="timeout" if ran.timed_out else "exited",
             processes_left=ran.processes_left,
             duration=duration,
+            reuse=reuse,
             **action,
         )
     return Step(committed.state, "executed", committed.reason, ran.exit_code, ran.stdout, ran.stderr)

@@ -18,7 +18,7 @@ mount=
 trap '[ -z "$mount" ] || trajctl unmount --discard "$mount"; rm -r "$logs"' EXIT
 
 code=0
-if found=$(trajctl lookup "$target" --json --runtime "$runtime" --stdout "$logs/out" --stderr "$logs/err" -- "$@"); then
+if found=$(trajctl lookup "$target" --json --runtime "$runtime" --reuse confirmed --stdout "$logs/out" --stderr "$logs/err" -- "$@"); then
     echo hit >&2
     state=$(printf %s "$found" | jq -r .state)
     code=$(printf %s "$found" | jq -r .result.exit_code)
@@ -31,7 +31,7 @@ else
         exit "$code"
     fi
     echo executed >&2
-    state=$(trajctl commit "$mount" --runtime "$runtime" --exit-code "$code" \
+    state=$(trajctl commit "$mount" --runtime "$runtime" --reuse confirmed --exit-code "$code" \
         --stdout "$logs/out" --stderr "$logs/err" -- "$@")
 fi
 cat "$logs/out" "$logs/err" >&2

@@ -38,6 +38,8 @@ def of_state(state: State, *, contents: bool = True) -> list[Ref]:
     refs = _of_entry(state.tree.root, contents)
     if state.tree.links:
         refs.append(Ref(_LINKS + state.tree.links))
+    for session in state.sessions:
+        refs += of_blob(session.shell)
     for slot in state.slots:
         refs += _of_entry(slot.entry, contents=True)
     for blob in state.memory.blobs if state.memory and contents else ():

@@ -1,4 +1,4 @@
-"""A state: a file tree, how to run in it, its entropy declarations, and perhaps a memory image."""
+"""A state: a file tree, how to run in it, its entropy declarations, its sessions, and perhaps a memory image."""
 
 import posixpath
 from functools import cached_property
@@ -18,6 +18,9 @@ LinkGroups = tuple[tuple[bytes, ...], ...]
 WORKSPACE = b"workspace"
 # A workspace's tree holds these folders and nothing else, so a path in the tree is the path that a step sees.
 WORKSPACE_FOLDERS = {WORKSPACE: 0o755, b"tmp": 0o1777, b"root": 0o700}
+
+MOST_SESSIONS = 1024
+MOST_SESSION_BYTES = 16 << 20
 
 _CONTENT = Domain("state content")
 _STAMP = Domain("state stamp")
@@ -78,20 +81,29 @@ class MemoryImage(Struct, frozen=True, array_like=True):
         return (self.blob, self.checkpoint.index) if self.checkpoint else (self.blob,)
 
 
+class Session(Struct, frozen=True, array_like=True):
+    """A named shell, which only the daemon reads. A state's sessions are sorted by name."""
+
+    name: str
+    shell: Blob
+
+
 class State(Struct, frozen=True, array_like=True, dict=True):
     tree: Tree
     config: RunConfig
     regions: tuple[Region, ...] = ()
     slots: tuple[Slot, ...] = ()
     memory: MemoryImage | None = None
+    sessions: tuple[Session, ...] = ()
 
     @cached_property
     def id(self) -> StateId:
         memory: object = self.memory
         if self.memory and not self.memory.checkpoint:
             memory = self.memory.blob, self.memory.restore_class  # an absent checkpoint is in no id
-        content = _CONTENT.of(self.tree.root.content(), self.tree.links, self.config, self.regions, memory)
-        stamp = _STAMP.of((self.tree, self.config, self.regions, self.slots, memory))
+        rest = (memory, self.sessions) if self.sessions else (memory,)
+        content = _CONTENT.of(self.tree.root.content(), self.tree.links, self.config, self.regions, *rest)
+        stamp = _STAMP.of((self.tree, self.config, self.regions, self.slots, *rest))
         return StateId.from_raw(content + stamp[:16])
 
     @property

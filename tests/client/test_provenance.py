@@ -51,9 +51,10 @@ def test_vectors():
 
 @pytest.mark.parametrize("stdin", [b"", b"long" * 100])
 def test_every_field_of_an_action_changes_its_digest_and_the_name(stdin):
-    assert set(CHANGES) == set(Action.__struct_fields__)
+    changes = CHANGES | {"session": "main"}  # The first release had only the others.
+    assert set(changes) == set(Action.__struct_fields__)
     plain = Action(argv=(b"true",), stdin=stdin)
-    actions = [plain, *(replace(plain, **{field: value}) for field, value in CHANGES.items())]
+    actions = [plain, *(replace(plain, **{field: value}) for field, value in changes.items())]
     toolbox = toolbox_of(other={})
     assert len({action.digest() for action in actions}) == len(actions)
     assert len({named([action], toolbox).name for action in actions}) == len(actions)
@@ -80,9 +81,11 @@ def test_a_definition_changes_the_name_but_its_wording_does_not():
     def name(**tool):
         return named([call("t", x="1")], toolbox_of(t={"run": ["t"], "args": {"x": "string"}} | tool)).name
 
-    assert name() == name(description="new", reuse="first", args={"x": {"description": "new"}})
-    changed = [name(), name(run=["u"]), name(env={"A": "1"}), name(deterministic=True), name(volatile=["x"])]
-    assert len(set(changed)) == 5
+    assert name() == name(
+        description="new", reuse="first", volatile=["x"], args={"x": {"description": "new"}}
+    )
+    changed = [name(), name(run=["u"]), name(env={"A": "1"}), name(deterministic=True)]
+    assert len(set(changed)) == 4
 
 
 def test_undeclared_earns_nothing_and_neither_does_distrusted():

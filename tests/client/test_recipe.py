@@ -100,7 +100,7 @@ def test_a_sibling_needs_no_base(load):
         ({"argv": ["a"], "network": "yes"}, "field 'network': expected boolean", True),
         (
             {"argv": ["a"], "reuse": "always"},
-            "field 'reuse': 'always' is not one of safe, confirmed, first, never",
+            "field 'reuse': 'always' is not one of confirmed, first, never, safe",
             True,
         ),
         ("make", "a step is an object", True),

@@ -168,7 +168,7 @@ def test_bad_calls(action, message):
     [
         ({"mutate": False}, "'mutate': unknown; did you mean 'mutates'?"),
         ({"mutates": "no"}, "'mutates': expected boolean, got string"),
-        ({"reuse": "always"}, "'reuse': 'always' is not one of safe, confirmed, first, never"),
+        ({"reuse": "always"}, "'reuse': 'always' is not one of confirmed, first, never, safe"),
         ({"run": "ls -l"}, "'run': expected array, got string"),
         ({"run": ["ls", "{path}"]}, "'run[1]': 'path' is not in args"),
         ({"run": ["sh", "-c", "cat {p}"], "args": {"p": "path"}}, "'run[2]': an argument is never pasted"),

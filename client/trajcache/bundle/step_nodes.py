@@ -45,6 +45,8 @@ def proposed(scrubber: Scrubber, action: Action) -> dict[str, Any]:
         call["argv"] = scrubber.mask_argv(action.argv)
     if action.args:
         call["args"] = scrubber.mask(action.args)
+    if action.session:
+        call["session"] = scrubber.mask_text(action.session)
     if action.cwd:
         call["cwd"] = scrubber.portable(action.cwd)
     if action.stdin:

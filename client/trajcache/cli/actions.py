@@ -39,6 +39,9 @@ _OPTIONS = (
     click.argument("argv", nargs=-1, metavar="[-- ARGV...]"),
     click.option("--tool", metavar="NAME", help="Call a declared tool in place of ARGV."),
     click.option("--args", metavar="JSON", help="The tool's arguments, as an object."),
+    click.option(
+        "--session", "shell_session", metavar="NAME", help="Run ARGV as shell text in this session."
+    ),
     click.option("--cwd", metavar="DIR", help="The working directory in the sandbox."),
     click.option("-e", "--env", metavar="K=V", multiple=True, help="Set a variable."),
     click.option(
@@ -103,6 +106,10 @@ def read_action(action: dict[str, Any]) -> dict[str, Any]:
     stdin = sys.stdin.buffer.read(_MOST_STDIN + 1) if action["stdin"] else b""
     if len(stdin) > _MOST_STDIN:
         raise InvalidInput(f"standard input is over {_MOST_STDIN >> 20} MiB; copy it in with `trajctl cp`")
+    action = dict(action)
+    action["session"] = action.pop("shell_session")
+    if action["session"] and action["argv"]:
+        action["tool"], args, action["argv"] = "sh", {"command": " ".join(action["argv"])}, ()
     return action | {"args": args, "stdin": stdin, "env": pairs(action["env"], "K=V")}
 
 
@@ -118,4 +125,5 @@ def action_text(action: Action) -> str:
         text = str(action.args.get("command"))
     else:
         text = f"{action.tool} {json.dumps(action.args, ensure_ascii=False)}" if action.args else action.tool
+    text = f"[{action.session}] {text}" if action.session else text
     return text if len(text) <= 120 else text[:117] + "..."

@@ -3,8 +3,10 @@ from typing import Any, get_args
 
 import click
 
+from trajcache.actions import Reuse
 from trajcache.cli.actions import action_options, is_step, read_action
 from trajcache.cli.frame import Session, command, complete_target
+from trajcache.client.forking import POLICIES
 from trajcache.client.handles import Mount
 from trajcache.history import Ending
 from trajcache.text.documents import read_bytes
@@ -54,6 +56,7 @@ def mounts(session: Session) -> None:
     "--ending", type=click.Choice(get_args(Ending)), metavar="WHY", help="If it did not exit: timeout..."
 )
 @click.option("--processes-left", is_flag=True, help="The step left processes running.")
+@click.option("--reuse", type=click.Choice(POLICIES), help="The policy that the step is looked up with.")
 @action_options
 def commit(
     session: Session,
@@ -65,6 +68,7 @@ def commit(
     stderr: Path | None,
     ending: Ending | None,
     processes_left: bool,
+    reuse: Reuse | None,
     **action: Any,
 ) -> None:
     """Store what a mount holds, and print the state id. The mount stays, and a mounted branch advances.
@@ -86,10 +90,11 @@ def commit(
             stderr=read_bytes(stderr, _MOST_OUTPUT) if stderr else b"",
             ending=ending or "exited",
             processes_left=processes_left,
+            reuse=reuse,
             tag=tag,
             **read_action(action),
         )
-    elif runtime or exit_code is not None or stdout or stderr or ending or processes_left:
+    elif runtime or exit_code is not None or stdout or stderr or ending or processes_left or reuse:
         raise click.UsageError("give the step after --, or with --tool")
     else:
         committed = session.client.commit(folder, tag=tag)

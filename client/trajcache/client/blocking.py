@@ -270,6 +270,7 @@ class Client(FileCalls, OtherServices):
         ending: Ending = "exited",
         processes_left: bool = False,
         duration: float = 0,
+        reuse: Reuse | None = None,
         tag: str | None = None,
         **options: Unpack[ActionOptions],
     ) -> Committed:
@@ -282,6 +283,7 @@ class Client(FileCalls, OtherServices):
             ending=wire.ENDING[ending],
             processes_left=processes_left,
             duration_ns=int(duration * 1e9),
+            reuse=reuse_number(reuse),
         )
         set_command(step.action, argv, tool, args)
         set_options(step.action, options)

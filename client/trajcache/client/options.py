@@ -35,6 +35,7 @@ class ActionOptions(TypedDict, total=False):
     user: str | int | None
     network: bool
     merge_stderr: bool
+    session: str | None
     timeout: float | None
     memory_bytes: int | None
     processes: int | None
@@ -109,7 +110,7 @@ def set_options(action: pb.Action, options: Mapping[str, Any]) -> None:
             continue
         if name in ("cwd", "stdin"):
             setattr(action, name, encoded(value))
-        elif name in ("network", "merge_stderr"):
+        elif name in ("network", "merge_stderr", "session"):
             setattr(action, name, value)
         elif name == "user":
             action.user = str(value)

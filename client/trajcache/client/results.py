@@ -173,6 +173,7 @@ class Description(_OfState, frozen=True):
     size: int
     fingerprint: dict[str, str]
     branch: BranchInfo | None
+    sessions: list[str]
 
 
 class LogEntry(Struct, frozen=True):
@@ -286,6 +287,7 @@ def description_of(message: pb.DescribeResponse) -> Description:
         message.size,
         dict(sorted(message.fingerprint.items())),
         branch_of(message.branch) if message.HasField("branch") else None,
+        list(message.sessions),
     )
 
 

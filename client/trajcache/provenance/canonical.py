@@ -62,7 +62,7 @@ class Canonicalizer:
             action = actions[step]
             tool = action.tool
             # Variables such as PATH can turn a tool into another program, which promised nothing.
-            if tool in claims.reads and not action.env and not action.secrets:
+            if tool in claims.reads and not (action.env or action.secrets or action.session):
                 self._toolbox.arguments(action)
                 form.rewrites.append(Rewrite("read", (step,), frozenset((tool,))))
             elif tool in claims.related:

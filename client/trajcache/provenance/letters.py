@@ -134,7 +134,9 @@ class Alphabet:
 
 
 def _setting(action: Action) -> bytes:
-    return encode((action.cwd, sorted(action.env.items()), action.user, action.network, action.secrets))
+    return encode(
+        (action.cwd, sorted(action.env.items()), action.user, action.network, action.secrets, action.session)
+    )
 
 
 def _matched(values: dict[str, Any], pairs: ArgPairs | None, side: int) -> bytes:

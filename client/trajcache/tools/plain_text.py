@@ -23,10 +23,12 @@ _TO_NO_FILE = re.compile(r"[12]?(?:>& [12]|>[>|]? /dev/(?:null|stdout|stderr))")
 class Run(Struct, frozen=True):
     """One simple command. Words are decoded as Latin-1, so that each character is a byte.
 
-    `program` is empty for a builtin. `enters` is where `cd` goes. `script` is what a shell runs, and `login` says that
-    it reads start-up files first. `inert_globs` are not operands, so they must match nothing and stay as they are.
+    `program` is `word`, the command's first, unless that is a builtin. `enters` is where `cd` goes. `script` is
+    what a shell runs, and `login` says that it reads start-up files first. `inert_globs` are not operands, so they
+    must match nothing and stay as they are.
     """
 
+    word: str
     joint: str = ""
     program: str = ""
     reads: Reads = []
@@ -77,15 +79,21 @@ def _run(command: Command, depth: int, *, in_shell: bool) -> Run:
     if name == "cd":
         if not in_shell or reads or len(arguments) != 1 or not re.match("[^-]", arguments[0]):
             raise NotPlain(f"it has {shown(' '.join(command.words))}")
-        return Run(command.joint, inert_globs=_inert(command, []), enters=arguments[0])
+        return Run(program, command.joint, inert_globs=_inert(command, []), enters=arguments[0])
     if name in SHELL_MARKS:
         text, login = _shell_text(name, arguments)
         return Run(
-            command.joint, program, reads, _inert(command, []), script=_script(text, depth + 1), login=login
+            program,
+            command.joint,
+            program,
+            reads,
+            _inert(command, []),
+            script=_script(text, depth + 1),
+            login=login,
         )
     reads += READERS[name].rule(name, arguments)
     is_builtin = in_shell and program in _BUILTINS
-    return Run(command.joint, "" if is_builtin else program, reads, _inert(command, reads))
+    return Run(program, command.joint, "" if is_builtin else program, reads, _inert(command, reads))
 
 
 def _redirected(command: Command) -> Reads:

@@ -1,5 +1,6 @@
 """The toolbox: from an action to the program that runs it, and to what may be assumed about that run."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -22,6 +23,7 @@ from trajcache.tools.volatile import Volatile
 
 # Linux's MAX_ARG_STRLEN, less the final NUL.
 MOST_WORD_BYTES = 128 * 1024 - 1
+_SESSION_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _DEFINITION = Domain("tool definition")
 _EDITS = dict.fromkeys(EDIT_TOOLS, Tool(mutates=True, deterministic=True))
 
@@ -29,7 +31,7 @@ _EDITS = dict.fromkeys(EDIT_TOOLS, Tool(mutates=True, deterministic=True))
 class Invocation(Struct, frozen=True):
     """One call, ready to run. `env` is what the tool adds to the action's own; `stdin` is the whole input.
 
-    `script` is the command line of the `sh` tool.
+    `script` is the command line of the `sh` tool, or of any step in a session.
     """
 
     argv: tuple[bytes, ...]
@@ -103,6 +105,14 @@ class _Prepared:
             self.refuse(field, "longer than the 128 KiB that Linux allows; send it as stdin or a file")
         return word
 
+    def in_session(self, action: Action, script: bytes | None) -> bytes:
+        if not _SESSION_NAME.fullmatch(action.session):
+            self.refuse("session", "a name has 1 to 64 letters, digits, dots, dashes and underscores")
+        if script is None and self.name != EXEC_TOOL:
+            self.refuse("session", "only sh and exec run in a session")
+        words = (b"'%b'" % word.replace(b"'", b"'\\''") for word in action.argv)
+        return b" ".join(words) if script is None else script
+
     def invoke(self, action: Action) -> Invocation:
         values = self.arguments(action)
         argv = [self.word(word, "argv") for word in action.argv]
@@ -126,6 +136,8 @@ class _Prepared:
         script, signs = argv[-1] if self.is_shell else None, NO_SIGNS
         if self.scanned:
             signs = signs_in_argv(argv, stdin) if script is None else signs_in_script(script, stdin)
+        if action.session:
+            script = self.in_session(action, script)
         why = signs.unrepeatable
         if self.deterministic is False:
             why = f"the tool `{self.name}` is declared not deterministic"

@@ -283,6 +283,7 @@ class Action(_message.Message):
     MERGE_STDERR_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
     tool: _builtins.str
     """Empty means "exec", which runs `argv`."""
     args_json: _builtins.str
@@ -295,6 +296,8 @@ class Action(_message.Message):
     network: _builtins.bool
     merge_stderr: _builtins.bool
     """Send standard error into standard output, in order."""
+    session: _builtins.str
+    """For "sh" and "exec": the shell in the state that runs the command, and keeps its directory and variables."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
@@ -319,10 +322,11 @@ class Action(_message.Message):
         merge_stderr: _builtins.bool = ...,
         limits: Global___Limits | None = ...,
         secrets: _abc.Iterable[Global___Variable] | None = ...,
+        session: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["args_json", b"args_json", "argv", b"argv", "cwd", b"cwd", "env", b"env", "limits", b"limits", "merge_stderr", b"merge_stderr", "network", b"network", "secrets", b"secrets", "stdin", b"stdin", "tool", b"tool", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["args_json", b"args_json", "argv", b"argv", "cwd", b"cwd", "env", b"env", "limits", b"limits", "merge_stderr", b"merge_stderr", "network", b"network", "secrets", b"secrets", "session", b"session", "stdin", b"stdin", "tool", b"tool", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1373,6 +1377,7 @@ class ExternalStep(_message.Message):
     ENDING_FIELD_NUMBER: _builtins.int
     PROCESSES_LEFT_FIELD_NUMBER: _builtins.int
     DURATION_NS_FIELD_NUMBER: _builtins.int
+    REUSE_FIELD_NUMBER: _builtins.int
     runtime: _builtins.str
     """See StepQuery.runtime. Required."""
     exit_code: _builtins.int
@@ -1384,6 +1389,8 @@ class ExternalStep(_message.Message):
     """The step left processes running."""
     duration_ns: _builtins.int
     """0 means the time since the mount or the last commit."""
+    reuse: Global___Reuse.ValueType
+    """The policy that the step is looked up with. Only a step that could be reused takes an equal one's state."""
     @_builtins.property
     def action(self) -> Global___Action: ...
     def __init__(
@@ -1397,10 +1404,11 @@ class ExternalStep(_message.Message):
         ending: Global___Ending.ValueType = ...,
         processes_left: _builtins.bool = ...,
         duration_ns: _builtins.int = ...,
+        reuse: Global___Reuse.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "duration_ns", b"duration_ns", "ending", b"ending", "exit_code", b"exit_code", "processes_left", b"processes_left", "runtime", b"runtime", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "duration_ns", b"duration_ns", "ending", b"ending", "exit_code", b"exit_code", "processes_left", b"processes_left", "reuse", b"reuse", "runtime", b"runtime", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1928,6 +1936,7 @@ class DescribeResponse(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     BRANCH_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SESSIONS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     content: _builtins.str
     root_kind: _builtins.str
@@ -1948,6 +1957,10 @@ class DescribeResponse(_message.Message):
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The parts of the environment fingerprint that steps on this state get."""
 
+    @_builtins.property
+    def sessions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the state's sessions."""
+
     def __init__(
         self,
         *,
@@ -1962,10 +1975,11 @@ class DescribeResponse(_message.Message):
         size: _builtins.int = ...,
         branch: Global___BranchInfo | None = ...,
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        sessions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "content", b"content", "cwd", b"cwd", "entries", b"entries", "entropy", b"entropy", "env", b"env", "fingerprint", b"fingerprint", "root_kind", b"root_kind", "size", b"size", "state", b"state", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "content", b"content", "cwd", b"cwd", "entries", b"entries", "entropy", b"entropy", "env", b"env", "fingerprint", b"fingerprint", "root_kind", b"root_kind", "sessions", b"sessions", "size", b"size", "state", b"state", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

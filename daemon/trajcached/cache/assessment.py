@@ -43,7 +43,7 @@ class Assessor:
     ) -> Assessment:
         """`states` are those before and after the run."""
         volatile, exact = call.invocation.volatile.digest, comparison.exact_digest(execution)
-        plain_runs = self._plain_runs(call, execution)
+        plain_runs = self._plain_runs(call, execution) if states[0].tree == states[1].tree else 0
         run = reuse.variant_of(execution, exact, wrote_entropy, doubt, plain_runs)
         if known and reuse.stands_diverged(known, volatile):
             return Assessment(run, reports={each.outcome: known.divergence for each in known.variants})
@@ -63,7 +63,8 @@ class Assessor:
         return Assessment(run, frozenset(alike) - {run.outcome}, reports)
 
     def _plain_runs(self, call: Call, execution: Execution) -> int:
-        if not call.plain.runs or execution.state != execution.parent or execution.networked:
+        # The rollout may have moved on while the step waited for its turn.
+        if call.plain.state != execution.parent or execution.networked:
             return 0
         if not call.plain.piped:
             return call.plain.runs

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from trajcache.errors import TrajCacheError
 from trajcache.tools import Invocation
 from trajcache.tools.plain_text import SHELL_MARKS, Run, plain_argv, plain_script
@@ -18,6 +20,8 @@ from trajcache.tools.shell_words import Glob
 from trajcached.cache.calls import Call
 from trajcached.cache.file_view import FileView, Outside
 from trajcached.cache.reuse import Plainness
+from trajcached.cache.sessions import shell_in
+from trajcached.sandbox.bash_session import Shell
 from trajcached.sandbox.envelope import DOCKER_VARIABLES
 from trajfs import blobs, trees
 from trajfs.objects import Blob
@@ -27,7 +31,8 @@ from trajfs.store import Store
 _SYSTEM_FOLDERS = (b"/bin", b"/sbin", b"/usr/bin", b"/usr/sbin", b"/usr/lib/cargo/bin/coreutils")
 # These load code, define functions or change how words and options are read.
 _MEDDLING = re.compile(
-    rb"LD_(?!LIBRARY_PATH$).*|BASH_(?!ENV$).*|MALLOC_.*|GLIBC_TUNABLES|GCONV_PATH|LOCPATH|NLSPATH|SHELLOPTS|BASHOPTS"
+    rb"LD_(?!LIBRARY_PATH$).*|BASH_(?!ENV$|LOADABLES_PATH$).*|MALLOC_.*|GLIBC_TUNABLES|GCONV_PATH|LOCPATH|NLSPATH"
+    rb"|SHELLOPTS|BASHOPTS"
     rb"|CDPATH|GLOBIGNORE|EXECIGNORE|POSIXLY_CORRECT|POSIX_PEDANTIC|GREP_OPTIONS|AWKPATH|AWKLIBPATH|GAWK_.*",
     re.DOTALL,
 )
@@ -37,6 +42,11 @@ _START_UP = (b"BASH_ENV", b"SSH_CLIENT", b"SSH2_CLIENT")
 _LOADED = re.compile(
     rb"lib(?:c|m|dl|rt|pthread|acl|attr|cap|selinux|pcre.*|tinfo|ncurses|readline|gmp|mpfr|sigsegv|crypto|z|zstd"
     rb"|systemd|gcc_s|nss_.*)[.-].*|glibc-hwcaps|tls"
+)
+_HARMLESS_OPTIONS = frozenset(
+    b"allexport braceexpand checkwinsize cmdhist complete_fullquote errexit expand_aliases extglob extquote "
+    b"force_fignore globasciiranges globskipdots hashall histappend hostcomplete interactive-comments "
+    b"interactive_comments noclobber noglob nounset patsub_replacement progcomp promptvars sourcepath".split()
 )
 _BUSYBOX = b"BusyBox v"
 _MOST_PROGRAM_BYTES = 32 << 20
@@ -65,32 +75,62 @@ def plainness(store: Store, state: State, call: Call) -> Plainness:
     """Blocks."""
     if isinstance(run := _text_of(call.invocation), Plainness):
         return run
-    variables, cwd, user = (
-        call.variables(state.config),
-        call.cwd(state.config),
-        call.action.user or state.config.user,
-    )
-    check = _Check(store, state, variables, is_root=user.partition(":")[0] in ("", "0", "root"))
+    config = state.config
+    is_root = (call.action.user or config.user).partition(":")[0] in ("", "0", "root")
+    variables, cwd, shell = call.variables(config), call.cwd(config), None
     try:
-        place, _ = check.view.resolve(b"", cwd)
+        if call.action.session:
+            shell = _undisturbing(shell_in(store, state, call.action.session))
+            starting = _Check(store, state, dict(config.env), None, is_root=is_root)
+            starting.loader(b"")
+            starting.program(b"", "bash")
+            variables = shell.values() | call.variables(replace(config, env=()))
+            cwd = variables[b"PWD"] = cwd if call.action.cwd else shell.directory
+        check = _Check(store, state, variables, shell, is_root=is_root)
+        place, entry = check.view.resolve(b"", cwd)
+        if entry is None:
+            raise NotPlain("its working directory is missing")
         check.loader(place)
-        if call.invocation.script is not None:
-            check.program(place, "bash", required=False)
-        check.run(run, (place, variables.get(b"PWD", place or b"/") == (place or b"/")))
+        folder = (place, variables.get(b"PWD", place or b"/") == (place or b"/"))
+        if shell:
+            check.script(run.script, folder)
+        else:
+            if call.invocation.script is not None:
+                check.program(place, "bash", required=False)
+            check.run(run, folder)
     except NotPlain as cause:
         return Plainness(why_not=str(cause))
     except TrajCacheError:
         return Plainness(why_not="its state's files are not at hand to be checked")
-    return Plainness(2 if check.reads_start_up_file else 1, piped=tuple(sorted(check.piped)))
+    return Plainness(2 if check.reads_start_up_file else 1, piped=tuple(sorted(check.piped)), state=state.id)
+
+
+def _undisturbing(shell: Shell | None) -> Shell:
+    if shell is None:
+        raise NotPlain("it opens a session, which reads start-up files")
+    if shell.traps:
+        raise NotPlain("its session has a trap")
+    if unknown := shell.options_on - _HARMLESS_OPTIONS:
+        raise NotPlain(f"its session has the option {shown(min(unknown).decode('latin-1'))}")
+    if not shell.exports(b"PATH"):
+        raise NotPlain("its session does not export `PATH`")
+    return shell
 
 
 class _Check:
     """Follows one command through every way that it can go. Its methods raise NotPlain."""
 
     def __init__(
-        self, store: Store, state: State, variables: Mapping[bytes, bytes], *, is_root: bool
+        self,
+        store: Store,
+        state: State,
+        variables: Mapping[bytes, bytes],
+        shell: Shell | None,
+        *,
+        is_root: bool,
     ) -> None:
         self._store, self._variables, self._is_root = store, variables, is_root
+        self._shell = shell
         self.view = FileView(store, state)
         self.reads_start_up_file = False
         self.piped: set[str] = set()
@@ -112,6 +152,8 @@ class _Check:
 
     def run(self, run: Run, folder: _Folder) -> None:
         place = folder[0]
+        if self._shell and self._shell.redefines(run.word.encode("latin-1")):
+            raise NotPlain(f"its session redefines {shown(run.word)}")
         is_busybox = bool(run.program) and self.program(place, run.program)
         for glob in run.inert_globs:
             if self.view.matches(place, glob):
@@ -122,7 +164,7 @@ class _Check:
             self._read(place, "links" if follows else reach, word)
         if run.script:
             self.reads_start_up_file |= run.login or any(map(self._variables.get, _START_UP))
-            self._script(run.script, folder)
+            self.script(run.script, folder)
 
     def program(self, place: bytes, program: str, *, required: bool = True) -> bool:
         """Says whether it is BusyBox."""
@@ -172,7 +214,7 @@ class _Check:
         for path in (word.encode("latin-1"), *matches):
             self.view.check(place, path, reach)
 
-    def _script(self, runs: Sequence[Run], start: _Folder) -> None:
+    def script(self, runs: Sequence[Run], start: _Folder) -> None:
         """Keeps the folders that the shell may be in after a success and after a failure."""
         succeeded, failed, running = {start}, set[_Folder](), set[_Folder]()
         for at, run in enumerate(runs):

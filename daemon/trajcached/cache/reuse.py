@@ -82,7 +82,7 @@ class Evidence(Struct, frozen=True, array_like=True):
 
 
 class Plainness(Struct, frozen=True):
-    """Of one command in one state. `runs` must agree before it is reused, or else `why_not` says why it is not plain.
+    """Of one command in `state`. `runs` must agree before it is reused, or else `why_not` says why it is not plain.
 
     `piped` names the programs that run side by side.
     """
@@ -90,6 +90,7 @@ class Plainness(Struct, frozen=True):
     runs: int = 0
     why_not: str = ""
     piped: tuple[str, ...] = ()
+    state: StateId | None = None
 
 
 UNJUDGED = Plainness()

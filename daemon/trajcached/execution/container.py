@@ -1,8 +1,8 @@
 """A rollout's mount, and the sandbox that runs on it."""
 
-import posixpath
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,7 +11,10 @@ from trajcache.names import StateId
 from trajcached.base.waiting import Stop
 from trajcached.cache.calls import Call
 from trajcached.cache.outputs import Transcript
+from trajcached.execution.session_step import SessionResult, run_in_session
 from trajcached.sandbox import Command, Finish, Sandbox, Sandboxes
+from trajcached.sandbox.bash_session import Shell
+from trajcached.sandbox.supervision import OnOutput
 from trajfs.mounts import Mount, PrivateFiles, Snapshot
 from trajfs.state import State
 from trajfs.store import Batch
@@ -116,19 +119,21 @@ class Container:
             command.had_company = True
         return bool(self.running)
 
-    def run(self, running: Running, limits: Limits, stop: Stop, *, is_guest: bool) -> Finish:
+    def run(
+        self, running: Running, limits: Limits, stop: Stop, shell: Shell | None, *, is_guest: bool
+    ) -> SessionResult:
         """Either `stop` or an interruption ends the command. After `stop`, no one wants its result.
 
         A guest among another rollout's processes, like a tool that only reads, leaves their network and caps alone.
+        `shell` is the step's session, if that is open.
         """
-        call, sandbox, config = running.call, running.sandbox, self.mount.settled.config
+        call, config = running.call, self.mount.settled.config
         action = call.action
         is_visit = running.found_processes and (is_guest or call.invocation.mutates is False)
-        secrets = {name.encode(): value for name, value in call.secrets.items()}
         command = Command(
             call.invocation.argv,
-            {**dict(config.env), **action.env, **secrets, **call.invocation.env},
-            posixpath.join(config.cwd, action.cwd) if action.cwd else config.cwd,
+            call.variables(config),
+            call.cwd(config),
             action.user or config.user,
             call.invocation.stdin,
             None if is_visit and not action.network else action.network,
@@ -136,14 +141,23 @@ class Container:
             limits,
             keep_caps=is_visit,
         )
-        on_output, written = self._heeding(running.transcript.write), self.mount.written_bytes
-        finish = sandbox.run(command, on_output, written, (stop, running.interruption))
+        run, on_output = partial(self._run, running, stop), self._heeding(running.transcript.write)
+        if action.session:
+            return run_in_session(shell, call, config, command, run, on_output, self._secret_values)
+        return SessionResult(run(command, on_output))
+
+    def _run(self, running: Running, stop: Stop, command: Command, on_output: OnOutput) -> Finish:
+        written = self.mount.written_bytes
+        finish = running.sandbox.run(command, on_output, written, (stop, running.interruption))
         stop.check()
         # The sandbox polls this limit, so a quick step can pass it unseen.
-        most = limits.written_bytes or 0
+        most = command.limits.written_bytes or 0
         if 0 < most < _BEYOND_A_QUICK_STEP and finish.ending == "exited" and written() > most:
             return replace(finish, ending="disk", exit_code=finish.exit_code or 137)
         return finish
+
+    def _secret_values(self) -> set[bytes]:
+        return {value for secrets in list(self.secrets.values()) for value in secrets.values() if value}
 
     def interrupt(self, call_id: str = "") -> bool:
         """End the running commands, or only those with this id, and keep their steps."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from trajcache.edits import EDIT_TOOLS, Copy, Settings, edit_of
 from trajcache.errors import Damaged, Refused
-from trajcache.history import Owner
+from trajcache.history import Owner, with_note
 from trajcache.names import StateId
 from trajcached.base.sampling import Sample
 from trajcached.base.waiting import Admission, FairLimiter, Flights, KeyedLocks, in_thread
@@ -126,7 +126,7 @@ class Engine:
             execution,
             "hit",
             judgement.cause,
-            judgement.reason,
+            with_note(judgement.reason, execution),
             owner=call.owner,
         )
         self.offer_for_audit(rollout.head, call, judgement)

@@ -18,6 +18,7 @@ from trajcached.base.waiting import Stop
 from trajcached.cache.calls import Call, Calls
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.reuse import LIVE, PRIVATE, Judgement
+from trajcached.cache.sessions import shell_for, with_shell
 from trajcached.execution.checkpoints import Checkpoints, ProcessCopy, TakeMemory
 from trajcached.execution.container import OUT_OF_ROOM, Container
 from trajcached.execution.containers import Containers
@@ -33,7 +34,7 @@ from trajcached.sandbox.criu import Image, NotExact
 from trajcached.tables.graph import Graph
 from trajfs.mounts import Snapshot
 from trajfs.state import RunConfig
-from trajfs.store import Batch
+from trajfs.store import Batch, Store
 
 RESTARTED = "the daemon was restarted"
 NO_CHECKPOINT = "no checkpoint was taken: "
@@ -47,6 +48,7 @@ _LEFT_BEHIND = Saved(Judgement("live", "the last processes ended, and this is wh
 class Executor:
     def __init__(
         self,
+        store: Store,
         graph: Graph,
         calls: Calls,
         recorder: Recorder,
@@ -55,7 +57,7 @@ class Executor:
         disk_guard: DiskGuard,
         checkpoints: Checkpoints,
     ) -> None:
-        self._checkpoints = checkpoints
+        self._store, self._checkpoints = store, checkpoints
         self._graph, self._calls, self._recorder = graph, calls, recorder
         self._containers, self._fingerprints = containers, fingerprints
         self._disk_guard = disk_guard
@@ -73,10 +75,13 @@ class Executor:
                 was_live = container.is_live
                 # The step was judged before it waited for its turn.
                 miss = LIVE if was_live else PRIVATE if rollout.has_private else miss
+                shell = shell_for(self._store, container.mount.settled, call.action.session)
                 start = Start.now()
                 running = container.begin(call, transcript)
         try:
-            finish = container.run(running, limits, stop, is_guest=not rollout.keeps_processes)
+            finish, shell, note = container.run(
+                running, limits, stop, shell, is_guest=not rollout.keeps_processes
+            )
         except BaseException:
             with rollout.lock, self._using(rollout):
                 container.running.remove(running)
@@ -93,7 +98,7 @@ class Executor:
             if has_processes and not rollout.keeps_processes:
                 container.end_processes()
                 has_processes = False
-            work = Ran(call, miss, finish, fingerprint, transcript, duration_ns)
+            work = Ran(call, miss, finish, fingerprint, transcript, duration_ns, shell=shell, note=note)
             outcome = self._land(
                 rollout, container, work, start, was_live or running.had_company, has_processes
             )
@@ -286,6 +291,8 @@ class Executor:
 
         def take_files(batch: Batch, window: tuple[int, int] | None, keeps_private: bool) -> Snapshot:
             taken = container.snapshot(batch, window, keeps_private, is_quiet=not is_live)
+            if isinstance(work, Ran) and work.shell:
+                return replace(taken, state=with_shell(batch, taken.state, work.action.session, work.shell))
             return replace(taken, state=replace(taken.state, config=config)) if config else taken
 
         def take(memory: TakeMemory | None, batch: Batch, *how: Any) -> Snapshot:

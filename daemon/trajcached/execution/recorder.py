@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from trajcache.errors import Damaged, LimitExceeded
 from trajcache.hashing import Domain
-from trajcache.history import Execution, Output
+from trajcache.history import Execution, Output, with_note
 from trajcache.names import StateId
 from trajcached.base import clock
 from trajcached.cache import comparison, reuse
@@ -138,7 +138,7 @@ class Recorder:
             self._index.keep_receipt(change, execution)
             self._index.note_secrets(change, action)
             learned = self._learn(change, rollout, finding, execution) if finding else None
-            reason = _reason(work.miss, flaws.not_recorded, learned)
+            reason = with_note(_reason(work.miss, flaws.not_recorded, learned), execution)
             if isinstance(work, Ran) and work.lost_its_writes:
                 reason = _DROPPED
             elif isinstance(work, Ran) and work.miss.cause == "new":
@@ -269,6 +269,7 @@ def _receipt(batch: Batch, setting: Setting, work: Work, state: State) -> Execut
         setting.arrangement,
         ran.fingerprint if ran else b"",
         runtime=ran.call.runtime if ran else "",
+        note=ran.note if ran else "",
     )
 
 

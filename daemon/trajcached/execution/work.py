@@ -12,6 +12,7 @@ from trajcached.cache.outputs import Transcript
 from trajcached.cache.reuse import Judgement
 from trajcached.execution.rollout import StepKind
 from trajcached.sandbox import Finish
+from trajcached.sandbox.bash_session import Shell
 from trajfs.mounts import PrivateFiles
 from trajfs.mounts.kernel import file_clock_ns
 from trajfs.state import State
@@ -61,6 +62,9 @@ class Ran(Struct, frozen=True):
     transcript: Transcript
     duration_ns: int
     lost_its_writes: bool = False
+    # What its session has become, if that has changed, and what did not carry over.
+    shell: Shell | None = None
+    note: str = ""
 
     @property
     def action(self) -> Action:

@@ -28,7 +28,7 @@ from trajfs.objects import (
     Kind,
     Listing,
 )
-from trajfs.state import WORKSPACE_FOLDERS, LinkGroups, State, read_links
+from trajfs.state import MOST_SESSION_BYTES, MOST_SESSIONS, WORKSPACE_FOLDERS, LinkGroups, State, read_links
 from trajfs.store import Batch, Fork, Leaf, decode_node
 
 _EMPTY = Listing()
@@ -103,6 +103,11 @@ class Inspection:
             _require(sound, "it is a workspace, but has other folders than a workspace has")
         self._config(state)
         self._entropy(state)
+        names = [session.name.encode() for session in state.sessions]
+        _require(len(names) <= MOST_SESSIONS and _ascends(names), "its sessions are too many or out of order")
+        for session in state.sessions:
+            _require(session.shell.size <= 2 * MOST_SESSION_BYTES, "a session is too large")
+            self.blob(session.shell)
         for blob in state.memory.blobs if state.memory else ():
             self.blob(blob)
 

@@ -34,13 +34,14 @@ _COMMITTED = Saved(Judgement("commit", "a mount was committed"))
 
 
 class ExternalStep(Struct, frozen=True):
-    """`call` is prepared without a policy, which the mounted branch may have."""
+    """`call` is prepared without a policy, which is `reuse` or else the mounted branch's."""
 
     call: Call
     finish: Finish
     stdout: bytes
     stderr: bytes
     duration_ns: int
+    reuse: Reuse | None
 
 
 class UserMount(Struct):
@@ -230,7 +231,9 @@ class UserMounts:
                     transcript.mask(mounted.secrets)
                     transcript.write(1, step.stdout)
                     transcript.write(2, step.stderr)
-                    call = self._calls.prepare(step.call.action, reuse, step.call.secrets, step.call.runtime)
+                    call = self._calls.prepare(
+                        step.call.action, step.reuse or reuse, step.call.secrets, step.call.runtime
+                    )
                     miss = self._miss(call, mounted)
                     work = Ran(call, miss, step.finish, mounted.fingerprint, transcript, step.duration_ns)
                     # Its processes run on even if the step cannot be stored.

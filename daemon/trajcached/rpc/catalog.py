@@ -37,6 +37,7 @@ class CatalogCalls(CallGroup):
                 pb.EntropyRegion(path=shown_path(state, region.pattern), policy=region.policy)
                 for region in state.regions
             ],
+            sessions=[session.name for session in state.sessions],
             entries=listing.entries,
             size=listing.size,
             branch=_branch_info(target.branch) if target.branch else None,

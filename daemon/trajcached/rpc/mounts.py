@@ -9,7 +9,7 @@ from trajcache import wire
 from trajcache.errors import InvalidInput, TrajCacheError
 from trajcache.v1 import trajcache_pb2 as pb
 from trajcached.operations.user_mounts import ExternalStep, UserMount
-from trajcached.rpc.messages import CallGroup, host_path, require_local
+from trajcached.rpc.messages import CallGroup, host_path, require_local, reuse_of
 from trajcached.sandbox import Finish
 from trajcached.tables.graph import check_tag
 
@@ -59,12 +59,14 @@ class MountCalls(CallGroup):
     def _external(self, step: pb.ExternalStep) -> ExternalStep:
         if not step.runtime:
             raise InvalidInput("a step that you ran yourself needs a runtime label, such as podman-4.3")
+        if step.action.session:
+            raise InvalidInput("a step that you ran yourself cannot be in a session")
         ending = wire.ENDING_OF.get(step.ending or pb.ENDING_EXITED)
         if ending is None:
             raise InvalidInput(f"{step.ending} is not an ending")
         finish = Finish(step.exit_code, ending, step.action.network, step.processes_left)
         call = self.call_of(step.action, None, step.runtime)
-        return ExternalStep(call, finish, step.stdout, step.stderr, step.duration_ns)
+        return ExternalStep(call, finish, step.stdout, step.stderr, step.duration_ns, reuse_of(step.reuse))
 
     def _info(self, mounted: UserMount) -> pb.MountInfo:
         return pb.MountInfo(

@@ -79,6 +79,8 @@ class Sandbox:
             streams.add_outputs(command.merge_stderr)
             if command.stdin:
                 streams.add_input(held=False)
+            if command.extra_file is not None:
+                streams.add_extra(command.extra_file)
             supervision = Supervision(command, streams)
         with contextlib.closing(supervision), contextlib.ExitStack() as stack:
             for stop in stops:

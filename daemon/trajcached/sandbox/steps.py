@@ -33,6 +33,8 @@ class Command(Struct, frozen=True):
     limits: Limits = Limits()
     keep_caps: bool = False
     fixed_variables: bool = True
+    # A descriptor of the daemon's, which a command that is `run` gets as `linux.EXTRA_DESCRIPTOR`.
+    extra_file: int | None = None
 
     def check(self) -> None:
         if not self.argv or not self.argv[0]:

@@ -29,7 +29,13 @@ class Streams:
         self.outputs: dict[int, int] = {}
         self.input: int | None = None
         self.passed = [reporting]
-        self.layout: dict[str, Any] = {"streams": [], "outputs": [], "held_input": [], "terminal": b""}
+        self.layout: dict[str, Any] = {
+            "streams": [],
+            "outputs": [],
+            "held_input": [],
+            "extra": [],
+            "terminal": b"",
+        }
         self._theirs = [reporting]
 
     @classmethod
@@ -65,6 +71,10 @@ class Streams:
         self._pass("streams", theirs)
         if held:
             self._pass("held_input", self.input)
+
+    def add_extra(self, descriptor: int) -> None:
+        """It stays the caller's to close."""
+        self._pass("extra", descriptor)
 
     def add_terminal(self, devices: int, size: TerminalSize) -> None:
         """`devices` is the sandbox's /dev."""

@@ -93,8 +93,9 @@ class Keeper:
 
     def on_start(self, descriptors: list[int], number: int, request: dict[str, Any]) -> None:
         """`request` names descriptors by their places in the list."""
-        streams, outputs, held_input = (
-            [descriptors[place] for place in request[part]] for part in ("streams", "outputs", "held_input")
+        streams, outputs, held_input, extra = (
+            [descriptors[place] for place in request[part]]
+            for part in ("streams", "outputs", "held_input", "extra")
         )
         self._last_mark = self._last_mark % processes.MARKS + 1
         job = Job(self._last_mark, descriptors[0], outputs, held_input)
@@ -109,7 +110,7 @@ class Keeper:
         self._events.register(job.reports, 0)
         errors = streams[1] if streams else request["terminal"]
         try:
-            job.leader = self._spawn(request, streams, job.mark)
+            job.leader = self._spawn(request, streams, extra, job.mark)
             self._has_children = True
         except users.UnknownUser as error:
             job.facts["refusal"] = str(error)[:1000]
@@ -122,7 +123,7 @@ class Keeper:
             job.facts["fault"] = True
             job.end(KILLED)
         finally:
-            wire.close_all(set(streams))
+            wire.close_all({*streams, *extra})
 
     def on_refusal(self, number: int) -> None:
         wire.send(self._channel, self._jobs[number].facts["refusal"])
@@ -189,7 +190,7 @@ class Keeper:
         wire.send(self._channel, message, descriptors)
         wire.close_all(descriptors)
 
-    def _spawn(self, request: dict[str, Any], streams: list[int], mark: int) -> int:
+    def _spawn(self, request: dict[str, Any], streams: list[int], extra: list[int], mark: int) -> int:
         user = users.resolve(request["user"])
         if self._rootless and (user.uid or user.gid):
             raise users.UnknownUser("only a daemon that runs as root can run a step as another user")
@@ -200,7 +201,7 @@ class Keeper:
         switch = None if self._rootless or user is users.ROOT else user
         try:
             with processes.marking(mark):
-                return spawn(request["argv"], env, cwd, switch, streams or request["terminal"])
+                return spawn(request["argv"], env, cwd, switch, streams or request["terminal"], extra)
         finally:
             os.chdir("/")
             if switch:

@@ -36,6 +36,9 @@ _FAULTS = (
     errno.ENFILE,
 )
 
+# Scripts seldom use so high a number.
+EXTRA_DESCRIPTOR = 250
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _syscall, _mount, _prctl, _capset, _unshare = (
     _libc.syscall,
@@ -68,10 +71,13 @@ def clone(namespaces: int, cgroup: int | None = None) -> int:
     return _checked(_syscall(_CLONE3, arguments, _long(len(arguments))), "clone3")
 
 
-def spawn(path: bytes, argv: list[bytes], env: dict[bytes, bytes], streams: list[int] | bytes) -> int:
+def spawn(
+    path: bytes, argv: list[bytes], env: dict[bytes, bytes], streams: list[int] | bytes, extra: list[int]
+) -> int:
     """posix_spawn, in a session of its own. No word may hold a NUL.
 
     `streams` are output, errors and optionally input, or the path of a terminal that is to control the session.
+    `extra` is at most one more descriptor.
     """
     pid, actions, attributes = ctypes.c_int(), (_long * _OPAQUE_WORDS)(), (_long * _OPAQUE_WORDS)()
     _libc.posix_spawn_file_actions_init(actions)
@@ -82,7 +88,10 @@ def spawn(path: bytes, argv: list[bytes], env: dict[bytes, bytes], streams: list
     if isinstance(streams, bytes):
         failure = failure or _libc.posix_spawn_file_actions_addopen(actions, 0, streams, os.O_RDWR, 0)
         streams = [0, 0]
-    for theirs, ours in zip((1, 2, 0), streams, strict=False):
+    for theirs, ours in [
+        *zip((1, 2, 0), streams, strict=False),
+        *((EXTRA_DESCRIPTOR, each) for each in extra),
+    ]:
         failure = failure or _libc.posix_spawn_file_actions_adddup2(actions, ours, theirs)
     failure = failure or _libc.posix_spawn(ctypes.byref(pid), path, actions, attributes, *vectors)
     _libc.posix_spawn_file_actions_destroy(actions)

@@ -18,9 +18,14 @@ class NotStarted(Exception):
 
 
 def spawn(
-    argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, user: User | None, streams: list[int] | bytes
+    argv: list[bytes],
+    env: dict[bytes, bytes],
+    cwd: bytes,
+    user: User | None,
+    streams: list[int] | bytes,
+    extra: list[int],
 ) -> int:
-    """`streams` are as for `linux.spawn`. With no `user`, the keeper's own ids are kept.
+    """`streams` and `extra` are as for `linux.spawn`. With no `user`, the keeper's own ids are kept.
 
     The keeper takes on the user's ids for a moment, because spawning is far cheaper than forking Python.
     """
@@ -36,7 +41,7 @@ def spawn(
         except OSError as error:
             linux.raise_if_fault(error)
             raise NotStarted(_CANNOT_RUN, b"cannot change to " + cwd, str(error.strerror)) from None
-        return _search_and_start(argv, env, streams)
+        return _search_and_start(argv, env, streams, extra)
     finally:
         if user:
             os.setresuid(0, 0, 0)
@@ -44,7 +49,9 @@ def spawn(
             linux.forbid_inspection()  # a change of user resets it
 
 
-def _search_and_start(argv: list[bytes], env: dict[bytes, bytes], streams: list[int] | bytes) -> int:
+def _search_and_start(
+    argv: list[bytes], env: dict[bytes, bytes], streams: list[int] | bytes, extra: list[int]
+) -> int:
     name = argv[0]
     path = name
     if b"/" not in name:
@@ -60,11 +67,11 @@ def _search_and_start(argv: list[bytes], env: dict[bytes, bytes], streams: list[
         path = found[-1]
     try:
         try:
-            return linux.spawn(path, argv, env, streams)
+            return linux.spawn(path, argv, env, streams, extra)
         except OSError as error:
             if error.errno != errno.ENOEXEC or _is_binary(path):
                 raise
-        return linux.spawn(b"/bin/sh", [b"sh", path, *argv[1:]], env, streams)
+        return linux.spawn(b"/bin/sh", [b"sh", path, *argv[1:]], env, streams, extra)
     except OSError as error:
         linux.raise_if_fault(error)
         exit_code = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN
