@@ -27,6 +27,7 @@ _PAGES_PER_CHUNK = CHUNK_BYTES // PAGE_BYTES
 _FEWEST_PAGES_IN_USE = _PAGES_PER_CHUNK // 4
 _ZERO_PAGE = bytes(PAGE_BYTES)
 _NO_SLOT = -1
+_SAMPLE = slice(0, None, 89)
 
 
 class _File(Struct, array_like=True):
@@ -62,7 +63,9 @@ def store(batch: Batch, folder: str, earlier_pool: Blob | None = None) -> tuple[
                 size = os.fstat(file.fileno()).st_size
                 files[name] = _File(size, file.read() if size < CHUNK_BYTES else b"")
                 if size >= CHUNK_BYTES:
-                    source = mapped.enter_context(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ))
+                    source = mapped.enter_context(
+                        mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+                    )
                     layouts[name] = [pages.add(source, at) for at in range(0, size, PAGE_BYTES)]
         pool = _fill_pool(batch, pages, earlier_pool or Blob())
     for name, layout in layouts.items():
@@ -93,10 +96,14 @@ def unpack(reader: Reader, pool: Blob, index: Blob, folder: str) -> None:
 
 
 class _DistinctPages:
-    """Pages are found by Python's quick hash, and count as equal only once their bytes have been compared."""
+    """Pages count as equal only once their bytes have been compared.
+
+    Most are found by a few of their bytes, which is far quicker than any hash of all of them.
+    """
 
     def __init__(self) -> None:
         self.all: list[_Page] = []
+        self._by_sample: dict[bytes, _Page] = {}
         self._by_hash: dict[int, _Page] = {}
 
     def add(self, source: mmap.mmap, offset: int) -> _Page | None:
@@ -105,13 +112,17 @@ class _DistinctPages:
         data = page.read()
         if data == _ZERO_PAGE:
             return None
-        if known := self.find(data):
-            return known
-        self._by_hash[hash(data)] = page
+        if self._by_sample.setdefault(data[_SAMPLE], page) is not page:
+            if known := self.find(data):
+                return known
+            self._by_hash[hash(data)] = page
         self.all.append(page)
         return page
 
     def find(self, data: bytes) -> _Page | None:
+        page = self._by_sample.get(data[_SAMPLE])
+        if page is None or page.read() == data:
+            return page
         page = self._by_hash.get(hash(data))
         return page if page and page.read() == data else None
 

@@ -32,7 +32,7 @@ def test_every_version_comes_back_whole_and_a_pool_keeps_little_that_is_dead(sto
     chance, pages, pool = random.Random(seed), [], None
     for version in range(12):
         for _ in range(chance.randrange(60)):
-            short = chance.randbytes(chance.randrange(PAGE_BYTES)).ljust(PAGE_BYTES, b"\0")
+            short = (b"\0" + chance.randbytes(chance.choice([2, 900]))).ljust(PAGE_BYTES, b"\0")
             page = chance.choice([chance.randbytes(PAGE_BYTES), short, bytes(PAGE_BYTES), *pages[:1]])
             pages.insert(chance.randint(0, len(pages)), page)
         kept = chance.choice([1, 1, 0.9, 0.2])
