@@ -42,7 +42,7 @@ class StepFile(Struct, forbid_unknown_fields=True):
     args: dict[str, Any] = {}
     argv: Annotated[list[str], Meta(min_length=1)] | None = None
     cwd: str = ""
-    env: dict[str, str] = {}
+    env: dict[str, str | None] = {}
     stdin: str = ""
     user: str | Annotated[int, Meta(ge=0)] = ""
     network: bool = False
@@ -51,6 +51,7 @@ class StepFile(Struct, forbid_unknown_fields=True):
     timeout: Annotated[float, Meta(gt=0, description="Seconds.")] | None = None
     memory_bytes: _Count | None = None
     processes: _Count | None = None
+    cpus: Annotated[float, Meta(gt=0, description="Cores.")] | None = None
     written_bytes: _Count | None = None
     output_bytes: _Count | None = None
     reuse: Reuse | None = None
@@ -181,7 +182,7 @@ def _check_variables(step: StepFile, where: str) -> None:
     for variable in step.secrets:
         if variable in step.env:
             refuse(where, "secrets", f"{variable!r} is also in env")
-    if "\0" in "".join(step.env.values()):
+    if "\0" in "".join(filter(None, step.env.values())):
         refuse(where, "env", "holds a NUL character")
 
 
@@ -246,12 +247,17 @@ def _step(entry: Any, folder: Path, where: str) -> RecipeStep:
         args=step.args,
         argv=tuple(map(str.encode, argv)),
         cwd=step.cwd.encode(),
-        env={variable.encode(): value.encode() for variable, value in step.env.items()},
+        env={
+            variable.encode(): None if value is None else value.encode()
+            for variable, value in step.env.items()
+        },
         stdin=step.stdin.encode(),
         user=user,
         network=step.network,
         merge_stderr=step.merge_stderr,
         session=step.session,
-        limits=Limits(step.timeout, step.memory_bytes, step.processes, step.written_bytes, step.output_bytes),
+        limits=Limits(
+            step.timeout, step.memory_bytes, step.processes, step.written_bytes, step.output_bytes, step.cpus
+        ),
     )
     return RecipeStep(action, step.reuse, tuple(dict.fromkeys(step.secrets)))

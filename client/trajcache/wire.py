@@ -65,12 +65,13 @@ def action_message(action: Action, secrets: Mapping[str, bytes] | None = None) -
         user=action.user,
         network=action.network,
         merge_stderr=action.merge_stderr,
+        background=action.background,
         session=action.session,
     )
     if action.args:
         message.args_json = json.dumps(action.args)
     for name, value in action.env.items():
-        message.env.add(name=name, value=value)
+        message.env.add(name=name, value=value, unset=value is None)
     for variable, value in (secrets or dict.fromkeys(action.secrets, b"")).items():
         message.secrets.add(name=variable.encode(), value=value)
     for field in Limits.__struct_fields__ if action.limits != _NO_LIMITS else ():
@@ -90,12 +91,13 @@ def action_of(message: pb.Action, secret_hashes: dict[str, bytes]) -> Action:
         args,
         tuple(message.argv),
         message.cwd,
-        {variable.name: variable.value for variable in message.env},
+        {variable.name: None if variable.unset else variable.value for variable in message.env},
         message.stdin,
         message.user,
         message.network,
         message.merge_stderr,
         limits,
         secret_hashes,
+        background=message.background,
         session=message.session,
     )

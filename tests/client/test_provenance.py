@@ -51,10 +51,12 @@ def test_vectors():
 
 @pytest.mark.parametrize("stdin", [b"", b"long" * 100])
 def test_every_field_of_an_action_changes_its_digest_and_the_name(stdin):
-    changes = CHANGES | {"session": "main"}  # The first release had only the others.
+    # The first release had only the others.
+    changes = CHANGES | {"session": "main", "fixed_variables": True, "background": True, "terminal": (24, 80)}
     assert set(changes) == set(Action.__struct_fields__)
     plain = Action(argv=(b"true",), stdin=stdin)
     actions = [plain, *(replace(plain, **{field: value}) for field, value in changes.items())]
+    actions += [replace(plain, limits=Limits(cpus=2)), *(replace(plain, env={b"V": v}) for v in (b"", None))]
     toolbox = toolbox_of(other={})
     assert len({action.digest() for action in actions}) == len(actions)
     assert len({named([action], toolbox).name for action in actions}) == len(actions)

@@ -145,7 +145,7 @@ class Scrubber:
         self.masked = 0
 
     def learn_action(self, action: Action) -> None:
-        self.learn_environment(action.env)
+        self.learn_environment({name: value for name, value in action.env.items() if value})
         for hashed in action.secrets.values():
             self.add(_STORED_MASK)
             if self.hashed is not None:

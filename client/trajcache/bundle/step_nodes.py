@@ -57,13 +57,18 @@ def proposed(scrubber: Scrubber, action: Action) -> dict[str, Any]:
 def granted(scrubber: Scrubber, action: Action) -> dict[str, Any]:
     """The part that the runtime allows. A secret appears as its variable's name alone."""
     grant: dict[str, Any] = {"network": action.network}
-    if action.env:
+    variables = {name: value for name, value in action.env.items() if value is not None}
+    if variables:
         grant["env"] = {
             as_text(scrubber.portable(name)): (
                 scrubber.withheld() if is_credential(name, value) else scrubber.portable(value)
             )
-            for name, value in action.env.items()
+            for name, value in variables.items()
         }
+    if unset := sorted(action.env.keys() - variables.keys()):
+        grant["unset_env"] = [as_text(scrubber.portable(name)) for name in unset]
+    if action.background:
+        grant["background"] = True
     if action.secrets:
         grant["secret_aliases"] = sorted(action.secrets)
     if action.user:

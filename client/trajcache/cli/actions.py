@@ -35,24 +35,15 @@ def pairs(words: Iterable[str], shape: str, split: Any = str.partition) -> dict[
     return found
 
 
-_OPTIONS = (
-    click.argument("argv", nargs=-1, metavar="[-- ARGV...]"),
-    click.option("--tool", metavar="NAME", help="Call a declared tool in place of ARGV."),
-    click.option("--args", metavar="JSON", help="The tool's arguments, as an object."),
-    click.option(
-        "--session", "shell_session", metavar="NAME", help="Run ARGV as shell text in this session."
-    ),
+_SURROUNDINGS = (
     click.option("--cwd", metavar="DIR", help="The working directory in the sandbox."),
     click.option("-e", "--env", metavar="K=V", multiple=True, help="Set a variable."),
+    click.option("-u", "--unset", metavar="K", multiple=True, help="Unset a variable."),
     click.option(
         "--secret", "secrets", metavar="K", multiple=True, help="Pass a variable of yours, unstored."
     ),
-    click.option(
-        "-i", "--stdin", is_flag=True, help="Read standard input to its end, and give it to the step."
-    ),
     click.option("--user", metavar="USER[:GROUP]", help="Run as this user of the image."),
     click.option("--network", is_flag=True, help="Allow the network."),
-    click.option("--merge-stderr", is_flag=True, help="Send standard error into standard output, in order."),
     click.option(
         "--timeout", metavar="TIME", callback=duration_option, help="End the step after this long: 90, 10m."
     ),
@@ -60,6 +51,20 @@ _OPTIONS = (
         "--memory", "memory_bytes", metavar="SIZE", callback=size_option, help="Cap memory, such as 4G."
     ),
     click.option("--processes", type=int, metavar="N", help="Cap the number of processes."),
+    click.option("--cpus", type=float, metavar="N", help="Cap CPU time, in cores, such as 1.5."),
+)
+_OPTIONS = (
+    click.argument("argv", nargs=-1, metavar="[-- ARGV...]"),
+    click.option("--tool", metavar="NAME", help="Call a declared tool in place of ARGV."),
+    click.option("--args", metavar="JSON", help="The tool's arguments, as an object."),
+    *_SURROUNDINGS,
+    click.option(
+        "--session", "shell_session", metavar="NAME", help="Run ARGV as shell text in this session."
+    ),
+    click.option(
+        "-i", "--stdin", is_flag=True, help="Read standard input to its end, and give it to the step."
+    ),
+    click.option("--merge-stderr", is_flag=True, help="Send standard error into standard output, in order."),
     click.option(
         "--max-written", "written_bytes", metavar="SIZE", callback=size_option, help="Cap bytes written."
     ),
@@ -72,6 +77,22 @@ def action_options(function: F) -> F:
     for option in reversed(_OPTIONS):
         function = option(function)
     return function
+
+
+def surroundings_options(function: F) -> F:
+    """Those that also suit an interactive command, which passes them to `read_surroundings`."""
+    for option in reversed(_SURROUNDINGS):
+        function = option(function)
+    return function
+
+
+def read_surroundings(options: dict[str, Any]) -> dict[str, Any]:
+    env, unset = pairs(options["env"], "K=V"), options["unset"]
+    if both := env.keys() & set(unset):
+        raise click.UsageError(f"{min(both)[:100]} is both set and unset")
+    return {name: value for name, value in options.items() if name != "unset"} | {
+        "env": env | dict.fromkeys(unset)
+    }
 
 
 def job_options(function: F) -> F:
@@ -110,7 +131,7 @@ def read_action(action: dict[str, Any]) -> dict[str, Any]:
     action["session"] = action.pop("shell_session")
     if action["session"] and action["argv"]:
         action["tool"], args, action["argv"] = "sh", {"command": " ".join(action["argv"])}, ()
-    return action | {"args": args, "stdin": stdin, "env": pairs(action["env"], "K=V")}
+    return read_surroundings(action) | {"args": args, "stdin": stdin}
 
 
 def _quoted(word: str) -> str:

@@ -13,6 +13,8 @@ COMMANDS = {
     "Roll out": {
         "branch": ("branch", "Start rollouts from a target"),
         "exec": ("steps", "Run or reuse one step"),
+        "shell": ("processes", "Open an interactive shell in a copy of a target"),
+        "forward": ("processes", "Reach a port of a branch from this machine"),
         "interrupt": ("history", "End a branch's running command, and keep its step"),
         "checkpoint": ("history", "Store a branch's files and running processes"),
         "log": ("history", "List a branch's steps"),

@@ -1,5 +1,9 @@
 """Running and looking up single steps."""
 
+import posixpath
+import re
+import shlex
+import sys
 from typing import Any, get_args
 
 import click
@@ -13,6 +17,15 @@ from trajcache.history import Owner
 from trajcache.text.display import seconds_text
 
 _reuse = click.option("--reuse", type=click.Choice(POLICIES), help="When a recorded result may stand in.")
+_INTERPRETER = re.compile(r"(ba|da|z|fi|a)?sh|i?python[\d.]*|node|irb|sqlite3|psql")
+
+
+def _is_bare_interpreter(argv: tuple[str, ...]) -> bool:
+    """Whether the command does nothing but wait for what is typed."""
+    return bool(argv and _INTERPRETER.fullmatch(posixpath.basename(argv[0]))) and set(argv[1:]) <= {
+        "-i",
+        "-l",
+    }
 
 
 @command("exec", failure_status=125)
@@ -41,6 +54,12 @@ def exec_(
       trajctl exec "$branch" -i -- git apply < fix.patch
       trajctl exec "$branch" --tool read_file --args '{"path": "Makefile"}'
     """
+    wants_terminal = sys.stdin is not None and sys.stdin.isatty() and not session.json
+    if wants_terminal and (action["stdin"] or _is_bare_interpreter(action["argv"])):
+        again = shlex.join(["trajctl", "shell", target, "--", *action["argv"]])
+        session.note(
+            f"trajctl: a step has no terminal, and gets its input all at once; to type, use: {again}"
+        )
     options = read_action(action)
     argv, tool, args = options.pop("argv"), options.pop("tool"), options.pop("args")
     options |= {

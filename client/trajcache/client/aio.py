@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self
 
+from trajcache.client.aio_processes import forwarding, starting
 from trajcache.client.blocking import Client
 from trajcache.client.handles import Branch, Branches, BranchHandle, Mount, MountHandle
 from trajcache.client.options import Target, Word
@@ -47,6 +48,8 @@ class AsyncBranch(BranchHandle):
     exec = awaitable(Branch.exec)
     sh = awaitable(Branch.sh)
     call = awaitable(Branch.call)
+    start = starting(Branch.start)
+    forward = forwarding(Branch.forward)
     fork = _branching(Branch.fork)
     checkpoint = awaitable(Branch.checkpoint)
     head = awaitable(Branch.head)
@@ -175,6 +178,8 @@ class AsyncClient:
     exec = awaitable(Client.exec)
     sh = awaitable(Client.sh)
     call = awaitable(Client.call)
+    start = starting(Client.start)
+    forward = forwarding(Client.forward)
     output = awaitable(Client.output)
     interrupt = awaitable(Client.interrupt)
     checkpoint = awaitable(Client.checkpoint)

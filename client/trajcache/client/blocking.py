@@ -20,6 +20,7 @@ from trajcache.client.importing import OnProgress
 from trajcache.client.options import (
     ActionOptions,
     OnOutput,
+    StartOptions,
     StepOptions,
     Target,
     Word,
@@ -48,6 +49,8 @@ from trajcache.recipe import Recipe
 from trajcache.v1 import trajcache_pb2 as pb
 
 if TYPE_CHECKING:
+    from trajcache.client.ports import Forward
+    from trajcache.client.processes import Process
     from trajcache.images import Builder
     from trajcache.tools import Toolbox
 
@@ -211,6 +214,31 @@ class Client(FileCalls, OtherServices):
 
     def sh(self, target: Target, command: str, **options: Unpack[StepOptions]) -> Result:
         return self._step(target, None, "sh", {"command": command}, options)
+
+    def start(
+        self,
+        branch: Target,
+        command: str | Sequence[Word],
+        *,
+        tty: bool | tuple[int, int] = False,
+        on_output: OnOutput | None = None,
+        **options: Unpack[StartOptions],
+    ) -> "Process":
+        """Run an argv or a command line beside the branch's steps. `tty` may give rows and columns."""
+        from trajcache.client.processes import Process, start_message
+
+        return Process(
+            self.connection, start_message(target_text(branch), command, tty, **options), on_output
+        )
+
+    def forward(self, branch: Target, port: int, *, local_port: int = 0) -> "Forward":
+        """An address on this machine's loopback that leads to the branch's `port`."""
+        from trajcache.client.ports import Forward
+
+        info = self.describe(branch).branch
+        if info is None or info.released or "@" in target_text(branch):
+            raise InvalidInput(f"{target_text(branch)} is not a branch that is open, so it has no ports")
+        return Forward(self.connection, info.id, port, local_port)
 
     def call(
         self, target: Target, tool: str, args: Mapping[str, Any] | None = None, **options: Unpack[StepOptions]

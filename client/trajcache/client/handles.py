@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from trajcache.actions import Reuse
 from trajcache.client.forking import branch_id
-from trajcache.client.options import StepOptions, Word
+from trajcache.client.options import OnOutput, StartOptions, StepOptions, Word
 from trajcache.client.results import Committed, FileInfo, LogEntry, Result
 from trajcache.errors import TrajCacheError
 from trajcache.history import Owner
@@ -16,6 +16,8 @@ from trajcache.v1 import trajcache_pb2 as pb
 
 if TYPE_CHECKING:
     from trajcache.client.blocking import Client
+    from trajcache.client.ports import Forward
+    from trajcache.client.processes import Process
 
 B = TypeVar("B")
 
@@ -100,6 +102,19 @@ class Branch(BranchHandle):
         self, tool: str, args: Mapping[str, Any] | None = None, **options: Unpack[StepOptions]
     ) -> Result:
         return self.client.call(self.id, tool, args, **options)
+
+    def start(
+        self,
+        command: str | Sequence[Word],
+        *,
+        tty: bool | tuple[int, int] = False,
+        on_output: OnOutput | None = None,
+        **options: Unpack[StartOptions],
+    ) -> "Process":
+        return self.client.start(self.id, command, tty=tty, on_output=on_output, **options)
+
+    def forward(self, port: int, *, local_port: int = 0) -> "Forward":
+        return self.client.forward(self.id, port, local_port=local_port)
 
     def fork(
         self,

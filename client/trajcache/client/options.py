@@ -26,22 +26,33 @@ class HasTarget(Protocol):
 Target = str | HasTarget
 
 
-class ActionOptions(TypedDict, total=False):
-    """All that shapes a step, and so is part of its key. None is the same as leaving one out."""
-
+class _CommandOptions(TypedDict, total=False):
     cwd: Word | None
-    env: Mapping[str, str] | Mapping[bytes, bytes] | None
+    env: Mapping[str, str | None] | Mapping[bytes, bytes | None] | None
     stdin: str | bytes | None
     user: str | int | None
     network: bool
     merge_stderr: bool
-    session: str | None
     timeout: float | None
     memory_bytes: int | None
     processes: int | None
+    cpus: float | None
+    secrets: Secrets | None
+
+
+class StartOptions(_CommandOptions, total=False):
+    owner: Owner | None
+
+
+class ActionOptions(_CommandOptions, total=False):
+    """All that shapes a step, and so is part of its key. None is the same as leaving one out.
+
+    In `env`, a value of None unsets the variable.
+    """
+
+    session: str | None
     written_bytes: int | None
     output_bytes: int | None
-    secrets: Secrets | None
 
 
 class StepOptions(ActionOptions, total=False):
@@ -114,9 +125,13 @@ def set_options(action: pb.Action, options: Mapping[str, Any]) -> None:
             setattr(action, name, value)
         elif name == "user":
             action.user = str(value)
-        elif name in ("env", "secrets"):
-            for variable, text in (secret_values(value) if name == "secrets" else value).items():
-                getattr(action, name).add(name=encoded(variable), value=encoded(text))
+        elif name == "env":
+            for variable, text in value.items():
+                raw = None if text is None else encoded(text)
+                action.env.add(name=encoded(variable), value=raw, unset=raw is None)
+        elif name == "secrets":
+            for variable, text in secret_values(value).items():
+                action.secrets.add(name=encoded(variable), value=text)
         elif not 0 < value < 2**63:
             raise InvalidInput(f"{name}: {value} is out of range; give a positive number, or none")
         else:

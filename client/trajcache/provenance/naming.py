@@ -79,11 +79,10 @@ class Naming:
 
 def _spelling(action: Action) -> bytes:
     """A small action stands for itself, which costs less than hashing it apart from the rest."""
-    if (
-        not (action.env or action.session)
-        and len(fields := encode(astuple(action)[:-1])) <= _MOST_INLINE_BYTES
-    ):
-        return fields
+    if not (action.env or action.later_fields()):
+        fields = encode((*astuple(action)[:9], action.limits.first_fields(), action.secrets))
+        if len(fields) <= _MOST_INLINE_BYTES:
+            return fields
     return b"\0" + action.digest()  # No encoded array begins with this byte.
 
 

@@ -217,17 +217,21 @@ class Variable(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
+    UNSET_FIELD_NUMBER: _builtins.int
     name: _builtins.bytes
     value: _builtins.bytes
+    unset: _builtins.bool
+    """In an action's `env`: the command does not get this variable, whoever else sets it."""
     def __init__(
         self,
         *,
         name: _builtins.bytes = ...,
         value: _builtins.bytes = ...,
+        unset: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "unset", b"unset", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -244,11 +248,14 @@ class Limits(_message.Message):
     PROCESSES_FIELD_NUMBER: _builtins.int
     WRITTEN_BYTES_FIELD_NUMBER: _builtins.int
     OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
     timeout_seconds: _builtins.float
     memory_bytes: _builtins.int
     processes: _builtins.int
     written_bytes: _builtins.int
     output_bytes: _builtins.int
+    cpus: _builtins.float
+    """How many cores' worth of CPU time the sandbox may use. Zero means no cap."""
     def __init__(
         self,
         *,
@@ -257,10 +264,11 @@ class Limits(_message.Message):
         processes: _builtins.int = ...,
         written_bytes: _builtins.int = ...,
         output_bytes: _builtins.int = ...,
+        cpus: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory_bytes", b"memory_bytes", "output_bytes", b"output_bytes", "processes", b"processes", "timeout_seconds", b"timeout_seconds", "written_bytes", b"written_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpus", b"cpus", "memory_bytes", b"memory_bytes", "output_bytes", b"output_bytes", "processes", b"processes", "timeout_seconds", b"timeout_seconds", "written_bytes", b"written_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -284,6 +292,7 @@ class Action(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
     tool: _builtins.str
     """Empty means "exec", which runs `argv`."""
     args_json: _builtins.str
@@ -298,6 +307,8 @@ class Action(_message.Message):
     """Send standard error into standard output, in order."""
     session: _builtins.str
     """For "sh" and "exec": the shell in the state that runs the command, and keeps its directory and variables."""
+    background: _builtins.bool
+    """In replies only: ProcessService started it to run beside the steps."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
@@ -323,10 +334,11 @@ class Action(_message.Message):
         limits: Global___Limits | None = ...,
         secrets: _abc.Iterable[Global___Variable] | None = ...,
         session: _builtins.str = ...,
+        background: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["args_json", b"args_json", "argv", b"argv", "cwd", b"cwd", "env", b"env", "limits", b"limits", "merge_stderr", b"merge_stderr", "network", b"network", "secrets", b"secrets", "session", b"session", "stdin", b"stdin", "tool", b"tool", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["args_json", b"args_json", "argv", b"argv", "background", b"background", "cwd", b"cwd", "env", b"env", "limits", b"limits", "merge_stderr", b"merge_stderr", "network", b"network", "secrets", b"secrets", "session", b"session", "stdin", b"stdin", "tool", b"tool", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

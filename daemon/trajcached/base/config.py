@@ -40,7 +40,7 @@ class DaemonLimits(Struct, frozen=True):
     import_metadata_bytes: Positive = _IMPORT.metadata_bytes
 
     def step_caps(self) -> Limits:
-        return Limits(**{name: getattr(self, name) for name in Limits.__struct_fields__})
+        return Limits(**{name: getattr(self, name) for name in Limits.__struct_fields__ if name != "cpus"})
 
     def import_caps(self) -> ImportLimits:
         return ImportLimits(self.import_entries, self.import_bytes, self.import_metadata_bytes)

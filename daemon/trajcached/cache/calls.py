@@ -3,12 +3,14 @@
 import os
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from blake3 import blake3
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trajcache.actions import Action, Limits, Reuse
+from trajcache.edits import EDIT_TOOLS
 from trajcache.errors import InvalidInput, LimitExceeded
 from trajcache.hashing import Domain
 from trajcache.history import Owner
@@ -17,6 +19,7 @@ from trajcache.tools import Invocation
 from trajcached.base.config import Config
 from trajcached.cache import reuse
 from trajcached.cache.quarantine import Quarantine
+from trajcached.sandbox import Process
 from trajcached.tables.ledger import Ledger
 from trajfs.state import RunConfig
 
@@ -30,7 +33,8 @@ _FOREIGN = reuse.Plainness(why_not="it is run by another runtime, whose surround
 class Call(Struct, frozen=True):
     """`secrets` holds values, so a call is never stored. `runtime` labels someone else's sandbox.
 
-    `plain` is filled in for one state, once the call has missed there.
+    `plain` is filled in for one state, once the call has missed there. `on_start` is given the process of a
+    background action.
     """
 
     action: Action
@@ -42,15 +46,23 @@ class Call(Struct, frozen=True):
     owner: Owner = "agent"
     call_id: str = ""
     plain: reuse.Plainness = reuse.UNJUDGED
+    on_start: Callable[[Process], None] = Process.let_go
 
     @property
     def awaits_plainness(self) -> bool:
         return self.plain is reuse.UNJUDGED and self.policy not in ("never", "deterministic")
 
-    def variables(self, config: RunConfig) -> dict[bytes, bytes]:
-        """Those that the command gets beside the sandbox's own."""
+    def variables(self, config: RunConfig) -> dict[bytes, bytes | None]:
+        """Those that the command gets beside the sandbox's own. None unsets one."""
         secrets = {name.encode(): value for name, value in self.secrets.items()}
         return {**dict(config.env), **self.action.env, **secrets, **self.invocation.env}
+
+    def with_fixed_variables(self) -> "Call":
+        """As a recipe runs it on an image. Steps that run no program have no variables."""
+        if self.action.tool in EDIT_TOOLS:
+            return self
+        action = replace(self.action, fixed_variables=True)
+        return replace(self, action=action, digest=action.digest())
 
     def cwd(self, config: RunConfig) -> bytes:
         return posixpath.join(config.cwd, self.action.cwd) if self.action.cwd else config.cwd
@@ -115,7 +127,7 @@ class Calls:
             asked, cap = getattr(action.limits, field), getattr(self._caps, field)
             if asked is not None and not asked > 0:
                 raise InvalidInput(f"the limit {field} must be above zero, not {asked}")
-            if asked is not None and asked > cap:
+            if asked is not None and cap is not None and asked > cap:
                 raise LimitExceeded(
                     f"the step asks for {field} = {asked}, above the daemon's {cap}; "
                     f"raise limits.{field} in its configuration"

@@ -77,15 +77,18 @@ def plainness(store: Store, state: State, call: Call) -> Plainness:
         return run
     config = state.config
     is_root = (call.action.user or config.user).partition(":")[0] in ("", "0", "root")
-    variables, cwd, shell = call.variables(config), call.cwd(config), None
+    given, cwd, shell = call.variables(config), call.cwd(config), None
     try:
         if call.action.session:
             shell = _undisturbing(shell_in(store, state, call.action.session))
             starting = _Check(store, state, dict(config.env), None, is_root=is_root)
             starting.loader(b"")
             starting.program(b"", "bash")
-            variables = shell.values() | call.variables(replace(config, env=()))
-            cwd = variables[b"PWD"] = cwd if call.action.cwd else shell.directory
+            given = {**shell.values(), **call.variables(replace(config, env=()))}
+            cwd = given[b"PWD"] = cwd if call.action.cwd else shell.directory
+        if given.get(b"PATH", b"") is None:
+            raise NotPlain("shells differ in where they look for programs without a `PATH`")
+        variables = {name: value for name, value in given.items() if value is not None}
         check = _Check(store, state, variables, shell, is_root=is_root)
         place, entry = check.view.resolve(b"", cwd)
         if entry is None:

@@ -257,17 +257,23 @@ class Engine:
         if action.secrets:
             raise Refused(f"state {wanted[:12]} was evicted, and its step needs secrets; run that step again")
         call = await in_thread(lambda _: self._calls.prepare(action, "never"))
-        with self.rollout(record.parent, "rebuild") as rollout:
-            outcome = await self.execute(rollout, call, AGAIN)
-            if rollout.head.content != wanted.content and outcome.not_recorded:
-                raise Damaged(
-                    f"state {wanted[:12]} cannot be rebuilt just now: {outcome.not_recorded.reason}; try again"
-                )
-            if rollout.head.content != wanted.content:
-                raise Damaged(
-                    f"state {wanted[:12]} was evicted and cannot be rebuilt: "
-                    f"its step now gives the content {rollout.head[:12]}"
-                )
-            # Equal content means equal chunks, and the kept trees still have the old times.
-            with self._ledger.change() as change:
-                self._graph.add(change, record.state, "step")
+        calls = [call]
+        may_lack_them = record.state.config.kind == "image" and not action.fixed_variables
+        # The first release gave every step the fixed variables, under another fingerprint.
+        if may_lack_them and record.step_key != await self.key_in_task(record.parent, call):
+            calls.insert(0, call.with_fixed_variables())
+        for call in calls:
+            with self.rollout(record.parent, "rebuild") as rollout:
+                outcome = await self.execute(rollout, call, AGAIN)
+                if rollout.head.content == wanted.content:
+                    # Equal content means equal chunks, and the kept trees still have the old times.
+                    with self._ledger.change() as change:
+                        self._graph.add(change, record.state, "step")
+                    return
+        if outcome.not_recorded:
+            raise Damaged(
+                f"state {wanted[:12]} cannot be rebuilt just now: {outcome.not_recorded.reason}; try again"
+            )
+        raise Damaged(
+            f"state {wanted[:12]} was evicted and cannot be rebuilt: its step now gives the content {rollout.head[:12]}"
+        )

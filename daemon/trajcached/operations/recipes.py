@@ -137,6 +137,8 @@ class Recipes:
                 f"{base} has running processes, which a recipe cannot start from; "
                 f"use the state {point.state[:12]} for its files alone"
             )
+        if self._graph.state(point.state).config.kind == "image":
+            calls = [call.with_fixed_variables() for call in calls]
         return ResolvedRecipe(
             point.state, self._engine.fingerprint(point.state), calls, asked, reuse, toolbox
         )

@@ -43,6 +43,10 @@ class Replayer:
                 original = self._index.execution(step.execution_id)
                 if original.networked:
                     flaws.append(f"step {step.index} used the network, and the replay repeated that")
+                if step.action.background:
+                    flaws.append(
+                        f"step {step.index} started a process, whose input the replay did not repeat"
+                    )
                 if original.ending == "cancelled":
                     flaws.append(f"step {step.index} was interrupted, and the replay stopped it elsewhere")
                 if step.kind != "commit" and (flaw := await self._take_again(rollout, step, secrets)):

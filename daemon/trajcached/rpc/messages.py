@@ -41,6 +41,8 @@ class CallGroup:
     def call_of(
         self, message: pb.Action, reuse: Reuse | None, runtime: str = "", *, in_recipe: bool = False
     ) -> Call:
+        if message.background:
+            raise InvalidInput("a step cannot run in the background; start it with ProcessService")
         secrets = {each.name.decode(errors="replace"): each.value for each in message.secrets}
         action = wire.action_of(message, self.parts.calls.hash_secrets(secrets) if secrets else {})
         return self.parts.calls.prepare(action, reuse, secrets, runtime, in_recipe=in_recipe)

@@ -57,7 +57,7 @@ class Caps(Struct, frozen=True):
 
     @classmethod
     def of(cls, limits: Limits) -> "Caps":
-        return cls(limits.memory_bytes, limits.processes)
+        return cls(limits.memory_bytes, limits.processes, limits.cpus)
 
 
 class Finish(Struct, frozen=True):

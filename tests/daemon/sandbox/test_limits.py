@@ -125,3 +125,16 @@ def test_control_groups_stay_beneath_the_daemons_own(sandboxes, sandbox):
         pairs = list(zip(theirs.read().split(), ours.read().split(), strict=True))
     assert all(step.startswith(daemon.removesuffix("/daemon")) for step, daemon in pairs)
     assert any(step != daemon for step, daemon in pairs) == sandboxes.has_cgroups
+
+
+def test_the_cap_on_cpus_holds(sandboxes, sandbox):
+    if not sandboxes.has_cgroups:
+        assert output(sandbox, ["nproc"], limits=Limits(cpus=0.5)) == "1\n"
+        assert output(sandbox, ["nproc"]) == f"{len(os.sched_getaffinity(0))}\n"
+        return
+    throttled = (
+        "cat /sys/fs/cgroup/cpu.stat /sys/fs/cgroup/cpu/cpu.stat 2>/dev/null | sed -n 's/nr_throttled //p'"
+    )
+    before = int(output(sandbox, throttled))
+    output(sandbox, python("import time\nwhile time.process_time() < 0.04: pass"), limits=Limits(cpus=0.1))
+    assert int(output(sandbox, throttled)) > before
