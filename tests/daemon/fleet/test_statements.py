@@ -23,7 +23,7 @@ ACTION = Action("t", {"a": [1.0, 2, None, {"é": True}]}, env={b"\xff": b"\xfe"}
 RECEIPT = Execution(
     "0" * 32, PARENT, STATE, 0, Output(1, b"\xff"), Output(), 1, 1, "exited", False, b"s", "fuse", b"f"
 )
-EVIDENCE = Evidence(PARENT, ACTION.digest(), variants=(reuse.variant_of(RECEIPT, b"outcome", False),))
+EVIDENCE = Evidence(PARENT, ACTION.digest(), variants=(reuse.variant_of(RECEIPT, b"outcome", False, "", 0),))
 CLAIM = StepStatement(ACTION, EVIDENCE, (RECEIPT,), (), ())
 
 
@@ -72,7 +72,7 @@ def test_a_signed_receipt_that_does_not_bear_out_its_track_is_refused(change):
 
 def run(outcome, seed, second, arrangement="fuse"):
     receipt = replace(RECEIPT, seed_mark=seed, started_ns=second * 10**9, arrangement=arrangement)
-    return reuse.variant_of(receipt, outcome, False)
+    return reuse.variant_of(receipt, outcome, False, "", 0)
 
 
 def cause(evidence, trusted, policy="confirmed"):
