@@ -68,7 +68,7 @@ class UsageResponse(_message.Message):
     """States, evidence, branches, records, events and the journal."""
     anchors: _builtins.int
     caches: _builtins.int
-    """Import caches and scratch files."""
+    """Import caches, scratch files, and the mounts that branches keep between steps."""
     used: _builtins.int
     on_disk: _builtins.int
     """`used`, and the free pages that Compact would return."""

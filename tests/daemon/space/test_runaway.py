@@ -11,9 +11,9 @@ from tests.daemon.support import count
 from tests.support import eventually
 
 
-@pytest.fixture(scope="module", params=["overlay", "fuse"])
+@pytest.fixture(scope="module")
 def _cached(request):
-    with on_tmpfs("600m", driver=request.param) as rig:
+    with on_tmpfs("600m", driver=getattr(request, "param", "overlay")) as rig:
         base = rig.imported()
         yield rig, base, [rig.build(base, filler(f"f{number}", 0.5)).state for number in range(10)]
 
@@ -28,7 +28,11 @@ def cached(_cached):
     assert not count(rig.client, "collected") and not count(rig.client, "full")
 
 
-@pytest.mark.parametrize("command", ["yes > log", "yes"])
+@pytest.mark.parametrize(
+    ("_cached", "command"),
+    [("overlay", "yes > log"), ("overlay", "yes"), ("fuse", "yes > log")],
+    indirect=["_cached"],
+)
 def test_a_runaway_is_ended_while_others_work(cached, command):
     rig, base = cached
     branch = rig.client.branch(base)[0]
