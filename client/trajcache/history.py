@@ -26,7 +26,8 @@ class Execution(Struct, frozen=True, array_like=True):
     `id` is random, so receipts from different machines never collide. `seed_mark` tells entropy seeds apart
     without revealing them. `origin` is the public key of the store that ran it, or empty for this one.
     `runtime` labels a caller's own sandbox, whose exit code and output the daemon was only told. `note` is what
-    every caller who is given this run must hear of it.
+    every caller who is given this run must hear of it. `volatile` holds what the sandbox then had in /dev/shm and
+    the like; a receipt with any is never shared.
     """
 
     id: str
@@ -45,6 +46,8 @@ class Execution(Struct, frozen=True, array_like=True):
     origin: str = ""
     runtime: str = ""
     note: str = ""
+    last_pid: int = 0
+    volatile: Output = Output()
 
 
 def with_note(reason: str, execution: Execution) -> str:

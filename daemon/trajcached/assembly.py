@@ -117,7 +117,7 @@ def assemble(
     cleanup.callback(criu.close)
     signer, ceiling = CheckpointSigner(keys, config.checkpoint_keys), Caps.of(limits.step_caps())
     checkpoints = Checkpoints(store, db.graph, criu, sandboxes, fingerprints, signer, ceiling, scratch)
-    containers = Containers(mounter, sandboxes, checkpoints, limits)
+    containers = Containers(store, mounter, sandboxes, checkpoints, limits)
     disk_guard = DiskGuard(containers, config)
     executor = Executor(store, db.graph, calls, recorder, containers, fingerprints, disk_guard, checkpoints)
     engine = Engine(

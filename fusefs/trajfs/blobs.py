@@ -96,6 +96,21 @@ def write_stream(batch: Batch, source: IO[bytes], size: int) -> Blob:
     return patch(batch, Blob(), enumerate(chunks), size)
 
 
+def write_pieces(batch: Batch, pieces: Iterable[bytes]) -> Blob:
+    """Store a stream whose length is not known beforehand."""
+    digests: dict[int, bytes] = {}
+    held = bytearray()
+    for piece in pieces:
+        held += piece
+        while len(held) >= CHUNK_BYTES:
+            digests[len(digests)] = _put_chunk(batch, bytes(held[:CHUNK_BYTES]))
+            del held[:CHUNK_BYTES]
+    size = len(digests) * CHUNK_BYTES + len(held)
+    if held:
+        digests[len(digests)] = _put_chunk(batch, bytes(held))
+    return _with_digests(batch, Blob(), digests, size) if size else Blob()
+
+
 def write_file(batch: Batch, fd: int, size: int) -> Blob:
     """Store the first `size` bytes of an open file, without reading its holes."""
     if size <= CHUNK_BYTES:

@@ -33,11 +33,15 @@ class Masker:
     """Replaces secrets in a stream, wherever its pieces happen to be cut."""
 
     def __init__(self, secrets: Iterable[bytes]) -> None:
+        self._held = b""
+        self.hide(secrets)
+
+    def hide(self, secrets: Iterable[bytes]) -> None:
+        """These values, in place of those before."""
         # A value that was read from a file often ends in a newline, and is then printed without it.
         values = {value.strip() for value in secrets} - {b""}
         self._values = sorted(values, key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._values))) if values else None
-        self._held = b""
 
     def feed(self, data: bytes) -> bytes:
         if self._pattern is None:
@@ -77,6 +81,8 @@ class Transcript:
         notify: Callable[["Transcript"], None] | None = None,
     ) -> None:
         self._secrets: list[bytes] = []
+        self._maskers = (Masker(()), Masker(()))
+        self._masking = threading.Lock()
         self.mask(secrets.values())
         self._spools = [SpooledTemporaryFile(PIECE_BYTES, dir=str(scratch)) for _ in range(2)]  # noqa: SIM115
         self._sizes = [0, 0]
@@ -92,12 +98,17 @@ class Transcript:
         self.close()
 
     def mask(self, secrets: Iterable[bytes]) -> None:
-        """Hide these values too. Call it before the first write."""
-        self._secrets += secrets
-        self._maskers = (Masker(self._secrets), Masker(self._secrets))
+        """Hide these values too, from now on. Any thread may call it."""
+        if more := list(secrets):
+            with self._masking:
+                self._secrets += more
+                for masker in self._maskers:
+                    masker.hide(self._secrets)
 
     def write(self, descriptor: int, data: bytes) -> None:
-        self._append(descriptor - 1, self._maskers[descriptor - 1].feed(data))
+        with self._masking:
+            data = self._maskers[descriptor - 1].feed(data)
+        self._append(descriptor - 1, data)
         if self.notify and not self._notified:
             self._notified = True
             self.notify(self)

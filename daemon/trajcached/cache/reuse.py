@@ -119,6 +119,9 @@ LIVE = Judgement(
 PRIVATE = Judgement(
     "private", "an earlier step of this branch wrote into an entropy region; a fork of it is cached again"
 )
+VOLATILE = Judgement(
+    "private", "this branch has files in /dev/shm or /dev, or edits in /etc, which are no part of its state"
+)
 MIXED = Judgement("mixed", "an earlier step could not be committed, so the mount holds its changes too")
 # The causes that make a step execute whatever has been recorded.
 OBSTACLES: tuple[Cause, ...] = ("retry", "live", "private", "mixed", "never", "not deterministic")
@@ -127,7 +130,7 @@ _LASTING: tuple[Cause, ...] = ("diverged", "entropy", "networked", "not plain", 
 _NEVER = Judgement("never", "the reuse policy is `never`")
 _EVICTED = Judgement("evicted", "the recorded result has been evicted", runs_needed=1)
 _WROTE_ENTROPY = Judgement(
-    "entropy", "the step writes into an entropy region, which is private to each branch"
+    "entropy", "the step writes into an entropy region or /dev/shm, which is private to each branch"
 )
 _NETWORKED = Judgement(
     "networked", "the step uses the network, so it is reused only with reuse `first` or a deterministic tool"

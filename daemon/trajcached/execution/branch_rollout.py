@@ -27,7 +27,7 @@ class BranchRollout(Rollout):
     ) -> None:
         super().__init__(graph, events, branch.record.head, "branch", branch.seed)
         self._branches, self._private_folder, self._unborn = branches, private_folder, unborn
-        self.branch = branch
+        self.branch, self.carried = branch, branch.carried
         self.key, self.group = branch.record.id, branch.cohort
         self.reuse = branch.record.reuse
         self.keeps_processes = self.keeps_container = not branch.throwaway
@@ -59,6 +59,8 @@ class BranchRollout(Rollout):
             branch = replace(branch, lost="")
         if outcome.private is not None and not branch.throwaway:
             branch = replace(branch, has_private=True)
+        if outcome.carried:
+            branch = replace(branch, carried=outcome.carried)
         event = self._announce(change, outcome, record.id)
         step = Step(
             record.id,
@@ -77,7 +79,7 @@ class BranchRollout(Rollout):
         )
         advanced = self._branches.append(change, branch, step, outcome.action_digest)
         change.afterwards(lambda: self._become(advanced))
-        return outcome
+        return replace(outcome, index=step.index)
 
     def keep_private(self, files: PrivateFiles) -> None:
         if not self.branch.throwaway:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from trajcache.hashing import Domain
 from trajcache.names import StateId
 from trajcached.execution.container import Container
+from trajcached.execution.work import Capture
 from trajcached.host.fingerprint import Fingerprints
 from trajcached.host.restore_class import RestoreClass, describe_host, obstacles
 from trajcached.sandbox import Sandbox, Sandboxes, criu
@@ -20,7 +21,7 @@ from trajcached.sandbox.criu import Criu, Image, NotExact
 from trajcached.sandbox.steps import Caps
 from trajcached.tables.graph import Graph
 from trajfs import paged_files, reach
-from trajfs.mounts import PrivateFiles, Snapshot
+from trajfs.mounts import PrivateFiles
 from trajfs.objects import Blob
 from trajfs.state import Checkpoint, MemoryImage, RootKind, State
 from trajfs.store import Batch, Store
@@ -30,7 +31,7 @@ _SIGNED = Domain("checkpoint")
 _UNPACKED_BYTES, _UNPACKED_SECONDS = 256 << 20, 30
 
 # Copies a container's processes, and has its files taken at the same moment. Raises NotExact.
-TakeMemory = Callable[[Container, Batch, Callable[[], Snapshot]], Snapshot]
+TakeMemory = Callable[[Container, Batch, Callable[[], Capture]], Capture]
 
 
 class ProcessCopy(Struct, frozen=True):
@@ -67,7 +68,7 @@ class Checkpoints:
         # Forks are mostly restored soon after their checkpoint, or after one another. Oldest first, with deadlines.
         self._unpacked: OrderedDict[StateId, tuple[Image, float]] = OrderedDict()
 
-    def stored(self, container: Container, batch: Batch, take_files: Callable[[], Snapshot]) -> Snapshot:
+    def stored(self, container: Container, batch: Batch, take_files: Callable[[], Capture]) -> Capture:
         """A TakeMemory whose state is a checkpoint."""
         if container.secrets:
             raise NotExact("they were given a secret, so their memory is copied only for an immediate fork")
@@ -84,8 +85,8 @@ class Checkpoints:
         return replace(snapshot, state=state)
 
     def aside(
-        self, images: list[Image], container: Container, _: Batch, take_files: Callable[[], Snapshot]
-    ) -> Snapshot:
+        self, images: list[Image], container: Container, _: Batch, take_files: Callable[[], Capture]
+    ) -> Capture:
         """Once given `images`, a TakeMemory that adds to them and stores no memory."""
         snapshot, image = self._dump(container, take_files)
         images.append(image)
@@ -139,8 +140,8 @@ class Checkpoints:
         """Does not block."""
         return bool(self._unpacked)
 
-    def _dump(self, container: Container, take_files: Callable[[], Snapshot]) -> tuple[Snapshot, Image]:
-        taken: list[Snapshot] = []
+    def _dump(self, container: Container, take_files: Callable[[], Capture]) -> tuple[Capture, Image]:
+        taken: list[Capture] = []
 
         def take_private_paths() -> frozenset[bytes]:
             taken.append(take_files())

@@ -1,5 +1,6 @@
 """A rollout's mount, and the sandbox that runs on it."""
 
+import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -7,17 +8,22 @@ from functools import partial
 from msgspec.structs import replace
 
 from trajcache.actions import Limits
+from trajcache.history import Output
 from trajcache.names import StateId
 from trajcached.base.waiting import Stop
 from trajcached.cache.calls import Call
-from trajcached.cache.outputs import Transcript
+from trajcached.cache.outputs import Transcript, stream_output
+from trajcached.execution import file_clock
 from trajcached.execution.session_step import SessionResult, run_in_session
+from trajcached.execution.work import Capture, Start
 from trajcached.sandbox import Command, Finish, Sandbox, Sandboxes
 from trajcached.sandbox.bash_session import Shell
 from trajcached.sandbox.supervision import OnOutput
-from trajfs.mounts import Mount, PrivateFiles, Snapshot
+from trajcached.tables.branches import Carried
+from trajfs import blobs
+from trajfs.mounts import Mount, PrivateFiles
 from trajfs.state import State
-from trajfs.store import Batch
+from trajfs.store import Batch, Store
 
 # Without their first letter, which Go and Node write in lower case.
 _FULL_DISK_COMPLAINTS = (b"o space left on device", b"isk quota exceeded")
@@ -45,10 +51,15 @@ class Container:
     While it is neither live nor running a command, its mount holds exactly `mount.settled` and `private`.
     """
 
-    def __init__(self, mount: Mount, private: PrivateFiles, sandboxes: Sandboxes) -> None:
+    def __init__(
+        self, mount: Mount, private: PrivateFiles, carried: Carried, sandboxes: Sandboxes, store: Store
+    ) -> None:
         self.mount = mount
         self.private = private
-        self._sandboxes = sandboxes
+        self._carried = carried
+        self._sandboxes, self._store = sandboxes, store
+        # No file in the mount was written later than this.
+        self._written_ns = time.time_ns()
         self._sandbox: Sandbox | None = None
         self.running: set[Running] = set()
         # Whether there were processes when it was last stored.
@@ -66,6 +77,9 @@ class Container:
         """Opened on first use."""
         if self._sandbox is None:
             self._sandbox = self._sandboxes.open(self.mount.path, self.mount.settled.config.kind)
+            if self._carried.volatile.size:
+                self._sandbox.restore_volatile_files(stream_output(self._store, self._carried.volatile))
+            self._sandbox.raise_last_pid(self._carried.last_pid)
         return self._sandbox
 
     @property
@@ -88,16 +102,28 @@ class Container:
             return "their sandbox died"
         return ""
 
-    def move(self, state: State, private: PrivateFiles) -> bool:
+    def move(self, state: State, private: PrivateFiles, carried: Carried) -> bool:
         """Make an idle container as good as a new one of this state, if that can be done."""
         mount = self.mount
         if mount.is_lost or private != self.private:
             return False
-        if (mount.settled.id != state.id and not mount.move_to(state, private)) or mount.outdated:
+        if mount.settled.id != state.id:
+            self._written_ns = time.time_ns()
+            if not mount.move_to(state, private):
+                return False
+        if mount.outdated:
             return False
         if self._sandbox and (not self._sandbox.is_alive() or self._sandbox.is_outdated()):
             self.close_sandbox()
+        if self._sandbox:
+            self._sandbox.raise_last_pid(carried.last_pid)
+        self._carried = carried
         return True
+
+    def start(self) -> Start:
+        """Whatever is written from now on is newer than all that earlier steps wrote."""
+        file_clock.move_past(self._written_ns)
+        return Start.now()
 
     def begin(self, call: Call, transcript: Transcript) -> Running:
         """The caller removes the command from `running`."""
@@ -177,16 +203,28 @@ class Container:
 
     def snapshot(
         self, batch: Batch, window: tuple[int, int] | None, keeps_private: bool, *, is_quiet: bool
-    ) -> Snapshot:
-        """The files at one moment. `is_quiet` promises that no process is there."""
+    ) -> Capture:
+        """The files at one moment. `is_quiet` promises that no process is there.
+
+        Without `keeps_private`, the sandbox's volatile files are only looked for.
+        """
         with self._sandbox.frozen() if self._sandbox and not is_quiet else nullcontext():
-            return self.mount.snapshot(
+            files = self.mount.snapshot(
                 batch, window, quiet=is_quiet, frozen=True, keeps_private=keeps_private
             )
+            if self._sandbox is None:
+                return Capture.of(files, self._carried)
+            carried, has_files = Carried(self._sandbox.last_pid()), self._sandbox.has_volatile_files()
+            if has_files and keeps_private:
+                saved = blobs.write_pieces(batch, self._sandbox.save_volatile_files())
+                carried = replace(carried, volatile=Output(saved.size, blob=saved.digest))
+            return Capture.of(files, carried, has_files)
 
-    def settle(self, state: State, private: PrivateFiles, *, is_live: bool) -> bool:
+    def settle(self, state: State, taken: Capture, *, is_live: bool) -> bool:
         """The last snapshot is stored as `state`. Says whether the mount now equals that."""
-        self.private, self.is_live = private, is_live
+        self.private, self._carried, self.is_live = taken.private, taken.carried or self._carried, is_live
+        if state.id != self.mount.settled.id:
+            self._written_ns = time.time_ns()
         if not is_live:
             self.secrets = {}
         return self.mount.settle(state.without_checkpoint)

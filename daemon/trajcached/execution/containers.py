@@ -12,8 +12,10 @@ from trajcached.execution.checkpoints import Checkpoints, ProcessCopy
 from trajcached.execution.container import Container
 from trajcached.execution.rollout import Rollout
 from trajcached.sandbox import Sandboxes
+from trajcached.tables.branches import NOTHING_CARRIED, Carried
 from trajfs.mounts import Mounter
 from trajfs.state import State
+from trajfs.store import Store
 
 _IDLE_SECONDS = 600
 
@@ -26,10 +28,16 @@ class Containers:
     """
 
     def __init__(
-        self, mounter: Mounter, sandboxes: Sandboxes, checkpoints: Checkpoints, limits: DaemonLimits
+        self,
+        store: Store,
+        mounter: Mounter,
+        sandboxes: Sandboxes,
+        checkpoints: Checkpoints,
+        limits: DaemonLimits,
     ) -> None:
         self._checkpoints = checkpoints
         self._mounter, self._sandboxes, self._limits = mounter, sandboxes, limits
+        self._store = store
         self._lock = threading.Lock()
         self._in_use: dict[Hashable, Container] = {}
         # The longest idle come first, each with the time at which it will be closed.
@@ -47,11 +55,11 @@ class Containers:
         with ExitStack() as stale:
             if container:
                 stale.callback(container.close)
-                if container.move(head, rollout.private):
+                if container.move(head, rollout.private, rollout.carried):
                     stale.pop_all()
                 else:
                     container = None
-        container = container or self._open(rollout, head)
+        container = container or self._open(rollout, head, rollout.carried)
         with self._lock:
             self._in_use[rollout.key] = container
         return container
@@ -59,7 +67,8 @@ class Containers:
     def restore(self, rollout: Rollout, copy: ProcessCopy) -> None:
         """Give the rollout a live container with the copy's processes, on the files of its head. Raises NotExact."""
         self.close(rollout.key)
-        container = self._open(rollout, copy.state, copy.image.notes.files.inodes)
+        # The copy has the volatile files and the counter of process ids.
+        container = self._open(rollout, copy.state, NOTHING_CARRIED, copy.image.notes.files.inodes)
         try:
             self._checkpoints.restore(container.sandbox, copy.image, rollout.private)
         except BaseException:
@@ -166,11 +175,13 @@ class Containers:
             self._in_use.clear()
         _close(containers)
 
-    def _open(self, rollout: Rollout, head: State, inodes: dict[bytes, int] | None = None) -> Container:
+    def _open(
+        self, rollout: Rollout, head: State, carried: Carried, inodes: dict[bytes, int] | None = None
+    ) -> Container:
         mount = self._mounter.mount(
             head.without_checkpoint, seed=rollout.seed, private=rollout.private, inodes=inodes
         )
-        return Container(mount, rollout.private, self._sandboxes)
+        return Container(mount, rollout.private, carried, self._sandboxes, self._store)
 
     def _pop_idle(self, key: Hashable) -> Container | None:
         self._idle_sandboxes.pop(key, None)

@@ -27,6 +27,7 @@ from trajcached.execution.executor import Executor
 from trajcached.execution.rollout import OVERLAP, Purpose, Rollout, StepOutcome
 from trajcached.execution.uploads import Upload
 from trajcached.host.fingerprint import Fingerprints
+from trajcached.tables.branches import Carried
 from trajcached.tables.graph import StateRecord
 from trajcached.tables.ledger import Change
 
@@ -86,6 +87,8 @@ class Engine:
             call.policy, call.invocation, live=rollout.is_live, private=rollout.has_private
         ):
             return obstacle
+        if rollout.carried.volatile.size:
+            return reuse.VOLATILE
         in_recipe = not rollout.keeps_entropy_writes
         judgement = self._index.judge(
             key,
@@ -128,6 +131,7 @@ class Engine:
             judgement.cause,
             with_note(judgement.reason, execution),
             owner=call.owner,
+            carried=Carried(max(rollout.carried.last_pid, execution.last_pid)),
         )
         self.offer_for_audit(rollout.head, call, judgement)
         return rollout.advance(change, outcome)

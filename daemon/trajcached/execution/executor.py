@@ -27,12 +27,11 @@ from trajcached.execution.edits import Edit
 from trajcached.execution.recorder import Recorder
 from trajcached.execution.rollout import OVERLAP, Rollout, StepOutcome
 from trajcached.execution.uploads import Upload, write_uploads
-from trajcached.execution.work import Put, Ran, Saved, Setting, Start, Work
+from trajcached.execution.work import Capture, Put, Ran, Saved, Setting, Start, Work
 from trajcached.host.fingerprint import Fingerprints
 from trajcached.sandbox import Finish
 from trajcached.sandbox.criu import Image, NotExact
 from trajcached.tables.graph import Graph
-from trajfs.mounts import Snapshot
 from trajfs.state import RunConfig
 from trajfs.store import Batch, Store
 
@@ -76,7 +75,7 @@ class Executor:
                 # The step was judged before it waited for its turn.
                 miss = LIVE if was_live else PRIVATE if rollout.has_private else miss
                 shell = shell_for(self._store, container.mount.settled, call.action.session)
-                start = Start.now()
+                start = container.start()
                 running = container.begin(call, transcript)
         try:
             finish, shell, note = container.run(
@@ -111,7 +110,7 @@ class Executor:
         self.wake(rollout)
         with rollout.lock, self._using(rollout) as container:
             container.disturb()
-            start, is_busy = Start.now(), container.is_busy
+            start, is_busy = container.start(), container.is_busy
             paths = write_uploads(container.mount.path, container.mount.settled, uploads)
             outcome = self._land(rollout, container, Put(paths, owner), start, is_busy, is_busy)
             assert outcome is not None
@@ -125,7 +124,7 @@ class Executor:
         with rollout.lock, self._using(rollout) as container:
             had_company, is_busy, parent = container.disturb(), container.is_busy, container.mount.settled
             miss = OVERLAP if had_company else LIVE if is_busy else PRIVATE if rollout.has_private else miss
-            fingerprint, start = self._fingerprints.current(parent.config.kind), Start.now()
+            fingerprint, start = self._fingerprints.current(parent.config.kind), container.start()
             try:
                 config, exit_code = edit(container.mount.path, parent), 0
             except InvalidInput as error:
@@ -289,13 +288,13 @@ class Executor:
         if container.is_dropped:
             return self._land_without_writes(rollout, container, work, setting)
 
-        def take_files(batch: Batch, window: tuple[int, int] | None, keeps_private: bool) -> Snapshot:
+        def take_files(batch: Batch, window: tuple[int, int] | None, keeps_private: bool) -> Capture:
             taken = container.snapshot(batch, window, keeps_private, is_quiet=not is_live)
             if isinstance(work, Ran) and work.shell:
                 return replace(taken, state=with_shell(batch, taken.state, work.action.session, work.shell))
             return replace(taken, state=replace(taken.state, config=config)) if config else taken
 
-        def take(memory: TakeMemory | None, batch: Batch, *how: Any) -> Snapshot:
+        def take(memory: TakeMemory | None, batch: Batch, *how: Any) -> Capture:
             files = partial(take_files, batch, *how)
             taken = memory(container, batch, files) if memory else files()
             # Looking at processes that have written nothing does not leave their checkpoint behind.
@@ -314,7 +313,7 @@ class Executor:
         else:
             landed = self._recorder.record(rollout, partial(take, memory), setting, work)
         outcome, snapshot, state = landed
-        is_exact = rollout.keeps_container and container.settle(state, snapshot.private, is_live=is_live)
+        is_exact = rollout.keeps_container and container.settle(state, snapshot, is_live=is_live)
         if not (is_exact or is_live):
             self._containers.close(rollout.key)
         elif not (is_live or rollout.keeps_entropy_writes):
@@ -327,7 +326,7 @@ class Executor:
     ) -> StepOutcome | None:
         """The files stay as they were. The container goes once its last command has landed."""
         try:
-            unchanged = Snapshot(setting.parent.without_checkpoint, setting.private)
+            unchanged = Capture(setting.parent.without_checkpoint, setting.private)
             setting = replace(setting, stays_live=bool(container.running))
             return self._recorder.record(rollout, lambda *_: unchanged, setting, _without_writes(work))[0]
         finally:

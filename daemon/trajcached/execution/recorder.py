@@ -20,19 +20,22 @@ from trajcached.cache.index import Learned
 from trajcached.cache.remote import Remote
 from trajcached.cache.reuse import Doubt, Judgement, NotRecorded
 from trajcached.execution.rollout import Rollout, StepOutcome
-from trajcached.execution.work import Ran, Saved, Setting, Work
+from trajcached.execution.work import Capture, Ran, Saved, Setting, Work
 from trajcached.host.fingerprint import Fingerprints
 from trajcached.sandbox import Finish
+from trajcached.tables.branches import NOTHING_CARRIED, Carried
 from trajcached.tables.graph import Origin
 from trajcached.tables.ledger import Change
-from trajfs.mounts import Snapshot
 from trajfs.state import State
 from trajfs.store import Batch
 
 # Puts a mount's files into a batch. It is given the step's run time, and whether private files are kept.
-TakeSnapshot = Callable[[Batch, Window | None, bool], Snapshot]
+TakeSnapshot = Callable[[Batch, Window | None, bool], Capture]
 
 _SEED_MARK = Domain("seed mark")
+_LEFT_VOLATILE_FILES = NotRecorded(
+    "it left files in /dev/shm or /dev, or edits in /etc, which are private to its branch", lasting=True
+)
 _CLEAN_FINISH = Finish(0, "exited", networked=False, processes_left=False)
 _DROPPED = (
     "it wrote more than the store has room for, or reached the daemon's limit of bytes written; "
@@ -50,7 +53,7 @@ class Recorder:
 
     def record(
         self, rollout: Rollout, take_snapshot: TakeSnapshot, setting: Setting, work: Work
-    ) -> tuple[StepOutcome | None, Snapshot, State]:
+    ) -> tuple[StepOutcome | None, Capture, State]:
         """Store the work and advance the rollout, durably. Also gives what the mount held, and the new head."""
         window = setting.start.file_clock_ns, time.time_ns()
         with self._store.batch() as batch:
@@ -59,17 +62,19 @@ class Recorder:
             own, has_new_private = snapshot.state, snapshot.private != setting.private
             if not isinstance(work, Saved):
                 _check_sound(snapshot, setting)
-            elif own.id == setting.parent.id and not has_new_private:
+            elif own.id == setting.parent.id and not (
+                has_new_private or _has_new_volatile(rollout, snapshot)
+            ):
                 return None, snapshot, own
             flaws = self._flaws(setting, work, snapshot) if isinstance(work, Ran) else _Flaws()
             adopts = _may_converge(setting, work, own) and _could_be_reused(rollout, work, flaws)
             with self._converging(batch, setting, own, window) if adopts else nullcontext(own) as state:
-                execution = _receipt(batch, setting, work, state)
+                execution = _receipt(batch, setting, work, state, snapshot.carried or NOTHING_CARRIED)
                 batch.commit()
                 if has_new_private:
                     rollout.keep_private(snapshot.private)
                 outcome = self._land(rollout, setting, work, flaws, snapshot, state, execution, window)
-        self._ledger.flush()
+        self._ledger.sync()
         return outcome, snapshot, state
 
     def store_aside(self, take_snapshot: TakeSnapshot, parent: StateId) -> StateId:
@@ -87,7 +92,7 @@ class Recorder:
         with self._ledger.change() as change:
             rollout.note_no_processes(change, lost)
 
-    def _flaws(self, setting: Setting, ran: Ran, snapshot: Snapshot) -> "_Flaws":
+    def _flaws(self, setting: Setting, ran: Ran, snapshot: Capture) -> "_Flaws":
         call, finish = ran.call, ran.finish
         not_recorded = reuse.why_not_recorded(
             finish,
@@ -95,6 +100,8 @@ class Recorder:
             disk_may_have_filled=snapshot.disk_may_have_filled,
             host_changed=self._fingerprints.current(setting.parent.config.kind) != ran.fingerprint,
         )
+        if snapshot.carried and snapshot.carried.volatile.size:
+            not_recorded = not_recorded or _LEFT_VOLATILE_FILES
         cpu_ns = None if call.runtime else finish.cpu_ns
         doubt = reuse.doubt_about(call.invocation.signs, finish.exit_code, ran.duration_ns, cpu_ns)
         return _Flaws(not_recorded, doubt)
@@ -116,7 +123,7 @@ class Recorder:
         setting: Setting,
         work: Work,
         flaws: "_Flaws",
-        snapshot: Snapshot,
+        snapshot: Capture,
         state: State,
         execution: Execution,
         window: Window,
@@ -156,6 +163,7 @@ class Recorder:
                 not_recorded=flaws.not_recorded,
                 learned=learned,
                 owner=work.owner,
+                carried=snapshot.carried,
             )
             if setting.tag:
                 # A settled mount gets no `recovered/` tag, so a crash must not leave its commit nameless.
@@ -167,7 +175,7 @@ class Recorder:
         setting: Setting,
         ran: Ran,
         flaws: "_Flaws",
-        snapshot: Snapshot,
+        snapshot: Capture,
         state: State,
         execution: Execution,
     ) -> "_Finding":
@@ -176,7 +184,12 @@ class Recorder:
         key, assessment = call.key(parent.id, ran.fingerprint), None
         if ran.began_from_parent_alone and not flaws.not_recorded:
             assessment = self._index.assess(
-                key, call, execution, (parent, state), flaws.doubt, bool(snapshot.private)
+                key,
+                call,
+                execution,
+                (parent, state),
+                flaws.doubt,
+                bool(snapshot.private) or snapshot.has_volatile_files,
             )
         breach: tuple[str, ...] = ()
         # Otherwise the changes may be those of another process, or of an earlier step that was not stored.
@@ -225,6 +238,10 @@ class _Finding(Struct, frozen=True):
     breach: tuple[str, ...]
 
 
+def _has_new_volatile(rollout: Rollout, taken: Capture) -> bool:
+    return taken.carried is not None and taken.carried.volatile != rollout.carried.volatile
+
+
 def _may_converge(setting: Setting, work: Work, own: State) -> bool:
     if isinstance(work, Saved) or (isinstance(work, Ran) and work.finish.processes_left):
         return False
@@ -241,7 +258,7 @@ def _could_be_reused(rollout: Rollout, work: Work, flaws: _Flaws) -> bool:
     return reuse.could_be_reused(call.policy, call.plain, work.miss, flaws.doubt, work.finish.networked)
 
 
-def _check_sound(snapshot: Snapshot, setting: Setting) -> None:
+def _check_sound(snapshot: Capture, setting: Setting) -> None:
     if fault := snapshot.fault:
         message = f"the step was discarded, because its filesystem failed: {fault.reason}"
         if setting.is_users_mount:
@@ -249,7 +266,7 @@ def _check_sound(snapshot: Snapshot, setting: Setting) -> None:
         raise (LimitExceeded if fault.out_of_space else Damaged)(message)
 
 
-def _receipt(batch: Batch, setting: Setting, work: Work, state: State) -> Execution:
+def _receipt(batch: Batch, setting: Setting, work: Work, state: State, carried: Carried) -> Execution:
     """Puts the output into the batch."""
     ran = work if isinstance(work, Ran) else None
     stdout, stderr = ran.transcript.store(batch) if ran else (Output(), Output())
@@ -269,6 +286,8 @@ def _receipt(batch: Batch, setting: Setting, work: Work, state: State) -> Execut
         setting.arrangement,
         ran.fingerprint if ran else b"",
         runtime=ran.call.runtime if ran else "",
+        last_pid=carried.last_pid,
+        volatile=carried.volatile,
         note=ran.note if ran else "",
     )
 

@@ -15,6 +15,7 @@ from trajcached.base import clock
 from trajcached.cache.index import Learned
 from trajcached.cache.reuse import Cause, Judgement, NotRecorded
 from trajcached.execution.callers import Callers
+from trajcached.tables.branches import NOTHING_CARRIED, Carried
 from trajcached.tables.events import Event, Events
 from trajcached.tables.graph import Graph
 from trajcached.tables.ledger import Change
@@ -31,6 +32,7 @@ class StepOutcome(Struct, frozen=True):
 
     `private` is the branch's writes into entropy regions, if the step changed them.
     `lost_processes` says that this is the first step since the rollout's processes were lost.
+    `carried` is what its sandbox held after the step, if the step changed that. `index` is its number on a branch.
     """
 
     kind: StepKind
@@ -46,6 +48,8 @@ class StepOutcome(Struct, frozen=True):
     learned: Learned | None = None
     owner: Owner = "agent"
     lost_processes: bool = False
+    carried: Carried | None = None
+    index: int = 0
 
 
 class Rollout:
@@ -70,6 +74,7 @@ class Rollout:
         self.seed = seed or os.urandom(32)
         self.since_ns = clock.now_ns()
         self.reuse: Reuse | None = None
+        self.carried = NOTHING_CARRIED
         self.key: Hashable = object()
         self.lock = threading.RLock()
         # Without a later step, neither processes nor a warm mount are of use.
@@ -155,5 +160,7 @@ class Rollout:
     def _arrive(self, outcome: StepOutcome) -> None:
         self.move(outcome.execution.state)
         self._is_live = outcome.live
+        if outcome.carried and self.keeps_entropy_writes:
+            self.carried = outcome.carried
         if outcome.private is not None and self.keeps_entropy_writes:
             self._private = outcome.private

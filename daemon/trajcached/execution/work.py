@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from trajcache.actions import Action
 from trajcache.history import Owner
@@ -13,7 +14,8 @@ from trajcached.cache.reuse import Judgement
 from trajcached.execution.rollout import StepKind
 from trajcached.sandbox import Finish
 from trajcached.sandbox.bash_session import Shell
-from trajfs.mounts import PrivateFiles
+from trajcached.tables.branches import Carried
+from trajfs.mounts import PrivateFiles, Snapshot
 from trajfs.mounts.kernel import file_clock_ns
 from trajfs.state import State
 
@@ -49,6 +51,19 @@ class Setting(Struct, frozen=True):
     is_users_mount: bool = False
     tag: str = ""
     remark: str = ""
+
+
+class Capture(Snapshot, frozen=True):
+    """A mount's files at one moment, and what the sandbox on it held then, if it is one of the daemon's."""
+
+    carried: Carried | None = None
+    has_volatile_files: bool = False
+
+    @classmethod
+    def of(
+        cls, files: Snapshot, carried: Carried | None = None, has_volatile_files: bool = False
+    ) -> "Capture":
+        return cls(**asdict(files), carried=carried, has_volatile_files=has_volatile_files)
 
 
 class Ran(Struct, frozen=True):

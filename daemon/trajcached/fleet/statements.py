@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from trajcache.actions import Action
 from trajcache.errors import Damaged, InvalidInput
 from trajcache.hashing import Domain, encode
-from trajcache.history import Execution
+from trajcache.history import Execution, Output
 from trajcache.names import ProvenanceName, StateId
 from trajcached.cache.adoption import Candidate
 from trajcached.cache.derivations import NameRecord
@@ -29,6 +29,7 @@ _PAYLOAD_TYPE = "application/vnd.in-toto+json"
 _STATEMENT_TYPE: Literal["https://in-toto.io/Statement/v1"] = "https://in-toto.io/Statement/v1"
 _TAG = Domain("tag")
 _EXECUTION_ID = re.compile("[0-9a-f]{32}")
+_LARGEST_PID = 1 << 22
 _MOST_PARTS = 8
 _encode_json = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -63,6 +64,8 @@ class StepStatement(Struct, frozen=True):
             == (receipt.id, receipt.state, receipt.parent)
             and bool(_EXECUTION_ID.fullmatch(receipt.id))
             and receipt.ending == "exited"
+            and receipt.volatile == Output()
+            and 0 <= receipt.last_pid <= _LARGEST_PID
             and 0 <= receipt.exit_code <= 128
             and variant.succeeded == (receipt.exit_code == 0)
             and variant.networked >= receipt.networked

@@ -38,7 +38,7 @@ class Replayer:
         branch, secrets, flaws = point.parent, self._containers.secrets(), []
         before = self._branches.point(branch, point.live_since)
         with self._engine.rollout(before.state, "replay", fork.seed) as rollout:
-            rollout.key = fork.record.id
+            rollout.key, rollout.carried = fork.record.id, before.carried
             for step in self._branches.history(branch.record, point.live_since, point.index):
                 original = self._index.execution(step.execution_id)
                 if original.networked:

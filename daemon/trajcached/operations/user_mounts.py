@@ -22,11 +22,11 @@ from trajcached.cache.reuse import MIXED, Judgement, obstacle
 from trajcached.execution.engine import Engine
 from trajcached.execution.recorder import Recorder
 from trajcached.execution.rollout import Rollout
-from trajcached.execution.work import Ran, Saved, Setting, Start, Work
+from trajcached.execution.work import Capture, Ran, Saved, Setting, Start, Work
 from trajcached.operations.rollouts import Rollouts
 from trajcached.operations.targets import Target
 from trajcached.sandbox import Finish
-from trajfs.mounts import Mount, Mounter, Owner, PrivateFiles, Snapshot
+from trajfs.mounts import Mount, Mounter, Owner, PrivateFiles
 from trajfs.store import Batch
 
 _log = logging.getLogger(__name__)
@@ -209,8 +209,8 @@ class UserMounts:
     async def _record(
         self, mounted: UserMount, rollout: Rollout, step: ExternalStep | None, reuse: Reuse | None, tag: str
     ) -> tuple[StateId, str]:
-        def take_snapshot(batch: Batch, window: Window | None, keeps_private: bool) -> Snapshot:
-            return mounted.mount.snapshot(batch, window, keeps_private=keeps_private)
+        def take_snapshot(batch: Batch, window: Window | None, keeps_private: bool) -> Capture:
+            return Capture.of(mounted.mount.snapshot(batch, window, keeps_private=keeps_private))
 
         def record(_: object) -> tuple[StateId, str]:
             next_start = Start.now()

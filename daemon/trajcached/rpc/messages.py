@@ -95,7 +95,7 @@ def step_result(execution: Execution, status: Status, reason: str) -> pb.StepRes
 def taken_result(taken: Taken) -> pb.StepResult:
     outcome, branch = taken
     result = step_result(outcome.execution, outcome.status, outcome.reason)
-    result.branch, result.index, result.live = branch.record.id, branch.record.length, outcome.live
+    result.branch, result.index, result.live = branch.record.id, outcome.index, outcome.live
     result.lost_processes = outcome.lost_processes
     return result
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from trajcache.actions import Action, Reuse
 from trajcache.errors import InvalidInput, LimitExceeded, NotFound, Refused
 from trajcache.hashing import Domain
-from trajcache.history import BranchRecord, Step
+from trajcache.history import BranchRecord, Output, Step
 from trajcache.names import BranchId, StateId
 from trajcached.base import clock
 from trajcached.tables.events import Events
@@ -24,6 +24,19 @@ from trajcached.tables.referrers import COHORT_BYTES, Referrer, Referrers
 MOST_PER_FORK = 1 << 16
 _SEED = Domain("branch seed")
 _NO_ACTION = Action()
+
+
+class Carried(Struct, frozen=True, array_like=True):
+    """What a branch's sandbox holds beside its state and its processes. The next sandbox starts with it.
+
+    `volatile` is the saved files of /dev/shm and the like. The receipt of a step in the history keeps their blob.
+    """
+
+    last_pid: int = 0
+    volatile: Output = Output()
+
+
+NOTHING_CARRIED = Carried()
 
 
 class Branch(Struct, frozen=True, array_like=True):
@@ -43,6 +56,7 @@ class Branch(Struct, frozen=True, array_like=True):
     forgotten: bool = False
     lost: str = ""
     takes_checkpoints: bool = False
+    carried: Carried = NOTHING_CARRIED
 
     @property
     def seed(self) -> bytes:
@@ -86,6 +100,7 @@ class ForkPoint(Struct, frozen=True):
     index: int = 0
     live_since: int | None = None
     lost: str = ""
+    carried: Carried = NOTHING_CARRIED
 
 
 class _StepRow(Struct, frozen=True, array_like=True):
@@ -94,6 +109,7 @@ class _StepRow(Struct, frozen=True, array_like=True):
     step: Step
     action_digest: bytes
     live_since: int | None
+    carried: Carried = NOTHING_CARRIED
 
 
 class Branches:
@@ -171,7 +187,9 @@ class Branches:
             job=membership.job or (parent.job if parent else ""),
             task=membership.task or (parent.task if parent else ""),
         )
-        return Cohort(Branch(record, os.urandom(32), point.live_since, lost=point.lost), count)
+        return Cohort(
+            Branch(record, os.urandom(32), point.live_since, lost=point.lost, carried=point.carried), count
+        )
 
     def add(self, change: Change, cohort: Cohort) -> Cohort:
         record = cohort.first.record
@@ -219,7 +237,7 @@ class Branches:
             live_since = record.length if branch.live_since is None else branch.live_since
         if action_digest not in self._actions:
             change.put(self._actions, action_digest, step.action)
-        row = _StepRow(replace(step, action=_NO_ACTION), action_digest, live_since)
+        row = _StepRow(replace(step, action=_NO_ACTION), action_digest, live_since, branch.carried)
         change.put(self.steps, key + number_key(step.index), row)
         if (attempt := _attempt(record.id, record.head, action_digest)) not in self.tried:
             change.put(self.tried, attempt, step.index)
@@ -251,7 +269,9 @@ class Branches:
         """The branch as it was after a step, by default as it is now."""
         record = branch.record
         if index is None or (index == record.length and not branch.lost):
-            return ForkPoint(record.head, branch, record.length, branch.live_since, branch.lost)
+            return ForkPoint(
+                record.head, branch, record.length, branch.live_since, branch.lost, branch.carried
+            )
         if index > record.length:
             raise NotFound(f"branch {record.id} has {record.length} steps, so it has no step {index}")
         while record.parent is not None and index <= record.forked_at:
@@ -260,7 +280,7 @@ class Branches:
         if index == 0:
             return ForkPoint(record.base, branch)
         row = self.steps[record.id.raw + number_key(index)]
-        return ForkPoint(row.step.state, branch, index, row.live_since)
+        return ForkPoint(row.step.state, branch, index, row.live_since, carried=row.carried)
 
     def own_steps(self, record: BranchRecord, after: int = 0, last: int | None = None) -> Iterator[Step]:
         """The steps that this branch took itself."""
