@@ -70,6 +70,7 @@ class RecipeFile(Struct, forbid_unknown_fields=True):
     times: Times = "keep"
     entropy: dict[str, str] = {}
     reuse: Reuse | None = None
+    keep_processes: bool = False
     description: str = ""
     schema: str = field(default="", name="$schema")
 
@@ -94,6 +95,7 @@ class Recipe(Struct, frozen=True):
     entropy: dict[str, str] = {}
     reuse: Reuse | None = None
     source: str = "recipe"
+    keep_processes: bool = False
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -116,6 +118,10 @@ class Recipe(Struct, frozen=True):
         written = convert(heading, RecipeFile, source)
         if len(data["steps"]) > MOST_STEPS:
             refuse(source, "steps", f"more than the limit of {MOST_STEPS:,}")
+        if written.keep_processes and written.reuse in ("safe", "confirmed"):
+            refuse(
+                source, "reuse", "no two checkpoints agree, so keep_processes goes with `first` or `never`"
+            )
         for path, policy in written.entropy.items():
             if not _ENTROPY_POLICY.fullmatch(policy):
                 choices = "machine-id, random:<bytes>, uuid, remove"
@@ -136,7 +142,15 @@ class Recipe(Struct, frozen=True):
                 if given:
                     refuse(source, option, "applies only to a base that is imported, such as ./repo")
         return cls(
-            base, steps, base_path, written.rootfs, written.times, written.entropy, written.reuse, source
+            base,
+            steps,
+            base_path,
+            written.rootfs,
+            written.times,
+            written.entropy,
+            written.reuse,
+            source,
+            written.keep_processes,
         )
 
     def require_base(self) -> str:

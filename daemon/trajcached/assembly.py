@@ -126,7 +126,7 @@ def assemble(
 
     rollouts = Rollouts(db, private, engine, executor, containers)
     targets = Targets(db, remote, rollouts.catch_up)
-    recipes = Recipes(db, targets, engine, remote, recipe_hits)
+    recipes = Recipes(db, targets, engine, remote, recipe_hits, checkpoints)
     auditor = Auditor(db, calls, targets, engine, recipes)
     forks = Forks(db, engine, containers, Replayer(db, calls, engine, executor, containers), rollouts)
     user_mounts = UserMounts(db, calls, mounter, recorder, engine, rollouts, admission, mounts_folder)
@@ -182,7 +182,7 @@ def assemble(
         auditor=auditor,
         imports=Imports(db, engine, admission, fingerprints, scratch, limits.import_caps()),
         user_mounts=user_mounts,
-        memory_images=MemoryImages(db, engine, fingerprints),
+        memory_images=MemoryImages(db, engine, fingerprints, checkpoints),
         records=book,
         verifiers=Verifiers(db.branches, book, engine, rollouts, history),
         exporter=Exporter(targets, history),

@@ -46,7 +46,7 @@ def recipe_message(
     on_progress: OnProgress | None = None,
 ) -> pb.Recipe:
     """Imports the files that it copies, and its base if that is a path or an image and `base` does not replace it."""
-    message = pb.Recipe(reuse=wire.REUSE[recipe.reuse])
+    message = pb.Recipe(reuse=wire.REUSE[recipe.reuse], keep_processes=recipe.keep_processes)
     given = secret_values(secrets) if secrets else {}
     for number, step in enumerate(recipe.steps, 1):
         try:

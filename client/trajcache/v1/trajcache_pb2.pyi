@@ -384,9 +384,12 @@ class Recipe(_message.Message):
     BASE_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     REUSE_FIELD_NUMBER: _builtins.int
+    KEEP_PROCESSES_FIELD_NUMBER: _builtins.int
     base: _builtins.str
     """A target. Import a folder or an image first."""
     reuse: Global___Reuse.ValueType
+    keep_processes: _builtins.bool
+    """The result is a checkpoint of the processes that the steps leave. It implies REUSE_FIRST."""
     @_builtins.property
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecipeStep]: ...
     def __init__(
@@ -395,10 +398,11 @@ class Recipe(_message.Message):
         base: _builtins.str = ...,
         steps: _abc.Iterable[Global___RecipeStep] | None = ...,
         reuse: Global___Reuse.ValueType = ...,
+        keep_processes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "reuse", b"reuse", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "keep_processes", b"keep_processes", "reuse", b"reuse", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -77,7 +77,7 @@ def strictly(link: Link) -> Policy:
 
 def _disagree(one: Derivation, other: Derivation, policy_of: Callable[[Link], Policy]) -> bool:
     """Whether two chains give different contents, unless they part at a step of which any run will do."""
-    if one.state.content == other.state.content:
+    if one.state.content == other.state.content or not (one.links or other.links):  # as two checkpoints
         return False
     if one.spelling != other.spelling:
         return True
@@ -104,6 +104,7 @@ class Derivations:
         *,
         rests_on_claims: bool = False,
         evicted_will_do: bool = False,
+        objection: Callable[[StateId], str] = lambda _: "",
     ) -> Answer:
         record = self.known(name)
         if record is None:
@@ -120,7 +121,7 @@ class Derivations:
             state = self._graph.states.get(derivation.state.raw)
             if state is None or (state.evicted and not evicted_will_do):
                 reason = "the result has been evicted"
-            elif not (reason := self._flaw(derivation, policy_of)):
+            elif not (reason := self._flaw(derivation, policy_of) or objection(derivation.state)):
                 return Answer(REUSABLE, derivation)
         return Answer(reason)
 

@@ -110,6 +110,8 @@ class NotRecorded(Struct, frozen=True):
 
     reason: str
     lasting: bool = False
+    # Nothing went wrong: it left something outside the state, or began beside such.
+    is_for_leftovers: bool = False
 
 
 RETRY = Judgement("retry", "this rollout already ran this action from this state, so it is a retry")
@@ -334,12 +336,12 @@ def why_not_recorded(
         return NotRecorded(
             f"the kernel killed a process or refused a fork at its cap on {finish.cap_reached}"
         )
-    if finish.disturbed:
-        return NotRecorded(finish.disturbed)
     if disk_may_have_filled:
         return NotRecorded("it may have found the disk full; free some space on the store's filesystem")
+    if finish.disturbed:
+        return NotRecorded(finish.disturbed, is_for_leftovers=True)
     if finish.processes_left:
-        return NotRecorded("it left processes running", lasting=True)
+        return NotRecorded("it left processes running", lasting=True, is_for_leftovers=True)
     if read_entropy:
         return NotRecorded("it read an entropy region, whose bytes differ for every branch", lasting=True)
     if finish.networked and finish.exit_code:

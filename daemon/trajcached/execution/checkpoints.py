@@ -93,9 +93,25 @@ class Checkpoints:
         return snapshot
 
     def host_class(self, kind: RootKind) -> RestoreClass:
-        """That of a checkpoint that is taken here and now."""
+        """That of a checkpoint that is taken here and now. Raises NotExact if there is no CRIU."""
+        self._criu.prepare()
         with criu.empty_workspace(self._sandboxes, self._scratch) as sandbox:
             return self._class(kind, criu.keeper_build(sandbox))
+
+    def objection(self, state_id: StateId) -> str:
+        """Why the state is a checkpoint that may not be restored here, if it is."""
+        state = self._graph.state(state_id)
+        if not (state.memory and (checkpoint := state.memory.checkpoint)):
+            return ""
+        if found := self._signer.objection(
+            _signed(state, state.memory), checkpoint.signer, checkpoint.signature
+        ):
+            return found
+        # `restore` compares the keeper with the very one that it replaces.
+        needed = state.memory.restore_class
+        return "; ".join(
+            obstacles(needed, dict(self._class(state.config.kind, dict(needed).get("keeper", ""))))
+        )
 
     def load(self, state_id: StateId) -> ProcessCopy:
         """Raises NotExact unless it may be restored here. The caller holds the state."""
@@ -103,13 +119,8 @@ class Checkpoints:
         memory = state.memory
         assert memory is not None and memory.checkpoint is not None
         self._criu.prepare()
-        signer, signature = memory.checkpoint.signer, memory.checkpoint.signature
-        if objection := self._signer.objection(_signed(state, memory), signer, signature):
+        if objection := self.objection(state_id):
             raise NotExact(objection)
-        # `restore` compares the keeper with the very one that it replaces.
-        host = dict(self._class(state.config.kind, dict(memory.restore_class).get("keeper", "")))
-        if found := obstacles(memory.restore_class, host):
-            raise NotExact("; ".join(found))
         if kept := self._unpacked.get(state.id):
             return ProcessCopy(state, kept[0])
         with self._unpacking:

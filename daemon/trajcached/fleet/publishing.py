@@ -35,6 +35,8 @@ class PushSet:
     names: dict[ProvenanceName, NameStatement] = field(default_factory=dict)
     tags: list[TagStatement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Memory may hold anything, so no checkpoint leaves but the one that was asked for by name.
+    checkpoint: StateId | None = None
 
 
 class Publisher:
@@ -46,6 +48,12 @@ class Publisher:
     def add_target(self, push_set: PushSet, targets: Targets, text: str) -> None:
         db = self._db
         point = targets.resolve(text).point
+        if point.parent is None:
+            push_set.checkpoint = point.state
+        elif db.graph.is_checkpoint(point.state):
+            push_set.notes.append(f"its processes stay here; to send them too, push {point.state[:12]}")
+            with db.ledger.change() as change:
+                point = replace(point, state=db.graph.files_of(change, point.state))
         if point.parent is not None:
             self._add_state(push_set, point.parent.record.base)
             for step in db.branches.history(point.parent.record, last=point.index):
@@ -61,10 +69,11 @@ class Publisher:
 
     def add_recipe(self, push_set: PushSet, recipes: Recipes, plan: ResolvedRecipe, base: str) -> None:
         db, state = self._db, plan.base
-        self._add_state(push_set, plan.base)
-        self._add_tag(push_set, base)
         answer = recipes.by_name(plan)
         hit = answer.derivation
+        push_set.checkpoint = hit.state if hit else None
+        self._add_state(push_set, plan.base)
+        self._add_tag(push_set, base)
         keys = recipes.step_keys(plan)
         for number, key in enumerate(keys, 1):
             if not (variant := db.index.any_run(key)):
@@ -156,6 +165,8 @@ class Publisher:
         self._remote.each(put, said)
 
     def _add_derivation(self, push_set: PushSet, derivation: Derivation) -> bool:
+        if not derivation.links and self._db.graph.saw_secrets(derivation.state):
+            return False  # there is no step to tell by
         trusted = self._db.index.trusted.issuperset(derivation.vouchers)
         whole = trusted and self._add_chain(push_set, [link.key for link in derivation.links])
         return whole and self._add_state(push_set, derivation.state)
@@ -176,6 +187,8 @@ class Publisher:
             push_set.tags.append(TagStatement(tag, state))
 
     def _add_state(self, push_set: PushSet, state_id: StateId) -> bool:
+        if state_id != push_set.checkpoint and self._db.graph.is_checkpoint(state_id):
+            return False
         push_set.holds.enter_context(self._db.graph.holding(state_id))
         if self._db.graph.is_present(state_id):
             push_set.states[state_id] = None

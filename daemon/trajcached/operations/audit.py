@@ -127,6 +127,8 @@ class Auditor:
     async def check_spelling(self, plan: ResolvedRecipe) -> Check:
         """Whether the steps, as they are written, give the state that their name stands for."""
         check = partial(Check, step="the recipe as written", parent=plan.base)
+        if plan.keeps_processes:
+            return check("skipped", report=("no two checkpoints are equal",))
         answer = await in_thread(lambda _: self._recipes.by_name(plan))
         derivation = answer.derivation
         if derivation is None:

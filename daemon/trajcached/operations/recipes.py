@@ -1,8 +1,8 @@
 """Recipes: named before the work, looked up by that name, and otherwise run as they were written."""
 
 import random
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
 import trio
@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from trajcache.actions import Reuse
 from trajcache.errors import InvalidInput, LimitExceeded, Refused
-from trajcache.names import StateId
+from trajcache.hashing import Domain
+from trajcache.names import ProvenanceName, StateId
 from trajcache.provenance import Named, Naming
 from trajcache.tools import Toolbox
 from trajcached.base import clock
@@ -22,11 +23,16 @@ from trajcached.cache.derivations import Answer, Derivation, Link, strictly
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.remote import Remote
 from trajcached.cache.reuse import Policy, audit_weight, name_may_stand_in
+from trajcached.execution.checkpoints import Checkpoints
 from trajcached.execution.engine import Engine
+from trajcached.execution.executor import NO_CHECKPOINT
 from trajcached.execution.rollout import Purpose, Rollout, StepOutcome
+from trajcached.host.restore_class import RestoreClass
 from trajcached.operations.targets import Targets
+from trajcached.sandbox.criu import NotExact
 from trajcached.tables.ledger import Change
 
+_KEEPS_PROCESSES = Domain("recipe that keeps processes")
 _NEAR_THE_END = 16
 _STRICTNESS: dict[Policy, int] = {"first": 0, "deterministic": 1, "confirmed": 2, "safe": 3, "never": 4}
 
@@ -34,7 +40,8 @@ _STRICTNESS: dict[Policy, int] = {"first": 0, "deterministic": 1, "confirmed": 2
 class ResolvedRecipe:
     """A recipe whose base is resolved and whose steps are checked.
 
-    `asked` is each step's own setting, or else the recipe's, which is `reuse`.
+    `asked` is each step's own setting, or else the recipe's, which is `reuse`. One that keeps its processes has a
+    `restore_class`.
     """
 
     def __init__(
@@ -45,7 +52,9 @@ class ResolvedRecipe:
         asked: list[Reuse | None],
         reuse: Reuse | None,
         toolbox: Toolbox,
+        restore_class: RestoreClass | None = None,
     ) -> None:
+        self.keeps_processes = restore_class is not None
         self.base, self.fingerprint, self.calls, self.toolbox = base, fingerprint, calls, toolbox
         self._reuse = reuse
         self.naming = Naming(base, fingerprint, [call.action for call in calls], toolbox)
@@ -55,7 +64,20 @@ class ResolvedRecipe:
             for at, call in enumerate(calls)
             if not name_may_stand_in(call.policy, asked[at], call.invocation)
         )
+        if self.keeps_processes:
+            # Tools' claims are about files, so no step of it is dropped or moved.
+            steps = [call.key(base, fingerprint) for call in calls]
+            name = ProvenanceName.from_raw(_KEEPS_PROCESSES.of(base.raw, restore_class, steps))
+            self.whole = Named(name, tuple(range(len(calls))), frozenset())
+            must_run = (at for at, call in enumerate(calls) if call.policy not in ("first", "deterministic"))
         self.nameable = next(must_run, len(calls))
+
+    def explain(self) -> list[str]:
+        if self.keeps_processes:
+            return [
+                "it keeps its processes: the steps are named as written, within this host's restore class"
+            ]
+        return self.naming.explain()
 
     @cached_property
     def prefixes(self) -> dict[int, Named]:
@@ -90,6 +112,9 @@ class Realized(Struct, frozen=True):
     failed_step: int = 0
     exit_code: int = 0
     named: bool = True
+    # Whether nothing but its own processes kept a step from being recorded.
+    is_sound_run: bool = True
+    cost_ns: int = 0
 
 
 class Progress:
@@ -113,15 +138,26 @@ class RecipeHit(Struct, frozen=True):
 
 class Recipes:
     def __init__(
-        self, db: Database, targets: Targets, engine: Engine, remote: Remote, hits: Sample[RecipeHit]
+        self,
+        db: Database,
+        targets: Targets,
+        engine: Engine,
+        remote: Remote,
+        hits: Sample[RecipeHit],
+        checkpoints: Checkpoints,
     ) -> None:
+        self._checkpoints = checkpoints
         self._ledger, self._events, self._index = db.ledger, db.events, db.index
         self._graph, self._derivations, self._quarantine = db.graph, db.derivations, db.quarantine
         self._targets, self._engine, self._remote, self._hits = targets, engine, remote, hits
         self._flights = Flights()
 
     def resolve(
-        self, base: str, steps: Iterable[tuple[Call, Reuse | None]], reuse: Reuse | None
+        self,
+        base: str,
+        steps: Iterable[tuple[Call, Reuse | None]],
+        reuse: Reuse | None,
+        keep_processes: bool = False,
     ) -> ResolvedRecipe:
         """`steps` prepares each call as it is asked for, and gives it with its nearest setting. Blocks."""
         toolbox, calls, asked = self._quarantine.toolbox, [], []
@@ -132,22 +168,24 @@ class Recipes:
         except (InvalidInput, LimitExceeded) as error:
             raise type(error)(f"step {len(calls) + 1}: {error}") from None
         point = self._targets.resolve(base).point
-        if point.live_since is not None:
+        state = self._graph.state(point.state)
+        if point.live_since is not None and not state.is_checkpoint:
             raise Refused(
-                f"{base} has running processes, which a recipe cannot start from; "
-                f"use the state {point.state[:12]} for its files alone"
+                f"{base} has running processes; start from a checkpoint of it, "
+                f"or from the state {point.state[:12]} for its files alone"
             )
-        if self._graph.state(point.state).config.kind == "image":
-            calls = [call.with_fixed_variables() for call in calls]
-        return ResolvedRecipe(
-            point.state, self._engine.fingerprint(point.state), calls, asked, reuse, toolbox
-        )
+        with _needing_a_checkpoint():
+            restore_class = self._checkpoints.host_class(state.config.kind) if keep_processes else None
+        fingerprint = self._engine.fingerprint(point.state)
+        return ResolvedRecipe(point.state, fingerprint, calls, asked, reuse, toolbox, restore_class)
 
     def by_name(self, plan: ResolvedRecipe) -> Answer:
         if plan.nameable < len(plan.calls):
             return Answer(f"step {plan.nameable + 1} is never reused")
         if not plan.calls:
             return Answer("the recipe has no steps", Derivation(plan.base, (), ()))
+        if plan.keeps_processes:
+            return self._derivations.find(plan.whole.name, objection=self._checkpoints.objection)
         return self._find(plan, plan.whole)
 
     def lookup(self, plan: ResolvedRecipe) -> tuple[StateId | None, str]:
@@ -259,7 +297,9 @@ class Recipes:
             rollout.keeps_processes = rollout.keeps_container = True
             try:
                 realized = await self._take_steps(plan, progress, rollout, done, start)
-                if rollout.is_live and not realized.failed_step:
+                if plan.keeps_processes and not realized.failed_step:
+                    realized = await self._keep_processes(plan, rollout, realized)
+                elif rollout.is_live and not realized.failed_step:
                     await self._engine.end(rollout)
                     reason = f"{realized.reason}; the processes were ended, and only their files are kept"
                     realized = Realized(rollout.head, reason, realized.executed, named=False)
@@ -270,11 +310,22 @@ class Recipes:
                     self._announce(change, plan, realized.state, realized.executed, done, start)
             return realized
 
+    async def _keep_processes(self, plan: ResolvedRecipe, rollout: Rollout, realized: Realized) -> Realized:
+        """No step that leaves processes is recorded, so the name rests on this run alone."""
+        with _needing_a_checkpoint():
+            state = await self._engine.checkpoint(rollout)
+        named = realized.is_sound_run and plan.nameable == len(plan.calls)
+        if named:
+            chain = Derivation(state, (), (), cost_ns=realized.cost_ns)
+            await trio.to_thread.run_sync(self._derivations.add, plan.whole.name, chain)
+        reason = "a checkpoint of its processes was taken" if rollout.is_live and named else realized.reason
+        return Realized(state, reason, realized.executed, named=named)
+
     async def _take_steps(
         self, plan: ResolvedRecipe, progress: Progress, rollout: Rollout, done: int, start: Derivation
     ) -> Realized:
         links, executed, reason, sound = list(start.links), 0, "every step was reused", True
-        cost_ns = start.cost_ns
+        cost_ns, is_sound_run = start.cost_ns, True
         for number, call in enumerate(plan.calls[done:], done + 1):
             await trio.lowlevel.checkpoint()
             parent = rollout.head
@@ -282,6 +333,7 @@ class Recipes:
             outcome = await self._engine.step(rollout, call, transcript)
             progress.finished(number, outcome, transcript)
             cost_ns += outcome.execution.duration_ns
+            is_sound_run &= outcome.not_recorded is None or outcome.not_recorded.is_for_leftovers
             if outcome.status == "executed":
                 reason = reason if executed else f"step {number}: {outcome.reason}"
                 executed += 1
@@ -298,7 +350,9 @@ class Recipes:
                 relied_on = tuple((tool, plan.toolbox.definitions[tool]) for tool in sorted(tools))
                 chain = Derivation(rollout.head, tuple(links), relied_on, start.vouchers, cost_ns)
                 await trio.to_thread.run_sync(self._derivations.add, named.name, chain)
-        return Realized(rollout.head, reason, executed, named=sound)
+        return Realized(
+            rollout.head, reason, executed, named=sound, is_sound_run=is_sound_run, cost_ns=cost_ns
+        )
 
     def _announce(
         self,
@@ -318,3 +372,11 @@ class Recipes:
             skipped_steps=str(skipped),
             saved_ns=str(start.cost_ns),
         )
+
+
+@contextmanager
+def _needing_a_checkpoint() -> Iterator[None]:
+    try:
+        yield
+    except NotExact as cause:
+        raise Refused(f"the recipe has keep_processes, but {NO_CHECKPOINT}{cause}") from None

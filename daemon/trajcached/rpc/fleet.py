@@ -10,7 +10,6 @@ from msgspec.structs import asdict
 
 from trajcache.errors import LimitExceeded, Refused
 from trajcache.v1 import fleet_pb2 as pb
-from trajcached.host.restore_class import obstacles
 from trajcached.rpc.bridge import Emit
 from trajcached.rpc.messages import CallGroup, to_the_last
 from trajfs import blobs
@@ -81,10 +80,14 @@ class FleetCalls(CallGroup):
         self, request: pb.ReadMemoryRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.ReadMemoryResponse]:
         parts = self.parts
-        host, state_id = parts.memory_images.host(request.host), parts.targets.resolve(request.target).state
+        state_id = parts.targets.resolve(request.target).state
         with parts.graph.holding(state_id):
             image = parts.memory_images.of(state_id)
-            found = obstacles(image.restore_class, host)
+            found = parts.memory_images.obstacles(state_id, request.host)
+            if image.checkpoint and not request.describe_only:
+                raise Refused(
+                    f"{state_id[:12]} is a checkpoint, which only a daemon restores; make a branch of it"
+                )
             if found and not request.describe_only:
                 raise Refused(f"this host cannot restore the memory of {state_id[:12]}: {'; '.join(found)}")
             restore_class = dict(image.restore_class)

@@ -52,10 +52,10 @@ class CallGroup:
             raise LimitExceeded(
                 f"the recipe has {len(recipe.steps)} steps, and limits.recipe_steps is {most}"
             )
-        reuse = reuse_of(recipe.reuse)
+        reuse = reuse_of(recipe.reuse) or ("first" if recipe.keep_processes else None)
         asked = ((step.action, reuse_of(step.reuse) or reuse) for step in recipe.steps)
         steps = ((self.call_of(action, setting, in_recipe=True), setting) for action, setting in asked)
-        return self.parts.recipes.resolve(recipe.base, steps, reuse)
+        return self.parts.recipes.resolve(recipe.base, steps, reuse, recipe.keep_processes)
 
 
 def reuse_of(number: "pb.Reuse.ValueType") -> Reuse | None:

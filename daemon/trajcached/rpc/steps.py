@@ -56,9 +56,7 @@ def _pieces_so_far(transcript: Transcript) -> Iterator[tuple[bytes, bytes]]:
 class StepCalls(CallGroup):
     def Name(self, request: pb.NameRequest, context: grpc.ServicerContext) -> pb.NameResponse:
         plan = self.resolved_recipe(request.recipe)
-        return pb.NameResponse(
-            name=plan.whole.name, explanation=plan.naming.explain() if request.explain else ()
-        )
+        return pb.NameResponse(name=plan.whole.name, explanation=plan.explain() if request.explain else ())
 
     def Lookup(self, request: pb.LookupRequest, context: grpc.ServicerContext) -> pb.LookupResponse:
         return self.lookup(request)

@@ -1,0 +1,191 @@
+"""A fork of a live branch has its parent's memory."""
+
+import asyncio
+import os
+import shutil
+
+import pytest
+
+from tests.daemon.checkpoints.programs import (
+    HTTP,
+    KERNEL,
+    REDIS,
+    REPL,
+    SHELL,
+    TMUX,
+    cell,
+    in_background,
+    out,
+    until,
+)
+from tests.support import require
+from trajcache import AsyncClient
+
+PROGRAMS = {"tmux": TMUX, "repl": REPL, "ipykernel": KERNEL, "redis": REDIS, "http": HTTP}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_eight_forks_have_equal_memory_and_then_go_apart(either_client, name):
+    program = PROGRAMS[name]
+    require(shutil.which(program.needs) or os.path.exists(program.needs), program.needs)
+    parent = program.on(either_client)
+    value, forks = program.value(parent), parent.fork(8)
+    assert value and not forks.inexact
+    assert [
+        out(fork, f"{program.append.replace('{}', f'_{n}')} >/dev/null; {program.read}")
+        for n, fork in enumerate(forks)
+    ] == [f"{value}_{n}" for n in range(8)]
+    first, second = forks[3].fork(2)
+    program.add(first, "_deeper")
+    assert [program.value(each) for each in (first, second, forks[3], parent)] == [
+        f"{value}_3_deeper",
+        f"{value}_3",
+        f"{value}_3",
+        value,
+    ]
+    if program is KERNEL:
+        # IPython writes its history to SQLite, which refuses a database whose inode number has changed.
+        out(first, cell("get_ipython().history_manager.writeout_cache()"))
+        rows = out(first, "sqlite3 ~/.ipython/profile_default/history.sqlite 'select source from history'")
+        assert "_3" in rows and "_deeper" in rows
+        assert "readonly" not in out(first, "cat kernel.log")
+
+
+def test_processes_in_an_image_are_forked_with_their_shared_memory_and_rising_ids(
+    either_client, debian_rootfs
+):
+    parent = TMUX.on(either_client, either_client.import_path(debian_rootfs, rootfs=True))
+    last = int(
+        out(
+            parent,
+            "echo kept >/dev/shm/note; echo '10.1.1.1 db' >>/etc/resolv.conf; ipcmk -M 99 >&2; echo $$",
+        )
+    )
+    [fork] = parent.fork()
+    assert int(out(fork, "echo $$")) > last
+    assert TMUX.value(fork) == TMUX.value(parent)
+    assert out(fork, "cat /dev/shm/note; tail -n1 /etc/resolv.conf; ipcs -m | grep -cw 99").split("\n") == [
+        "kept",
+        "10.1.1.1 db",
+        "1",
+    ]
+    assert out(fork, "echo own >/dev/shm/note") + out(parent, "cat /dev/shm/note") == "kept"
+
+
+def test_a_checkpoint_is_a_state_that_every_step_leaves(daemon):
+    client = daemon.client()
+    parent = SHELL.on(client)
+    value, state = SHELL.value(parent), parent.checkpoint()
+    SHELL.add(parent, "_later")
+    assert parent.log()[-2].result.state == state and client.fleet.memory(state).obstacles == ()
+    client.tag("kept", state)
+    parent.release()
+    for branch in client.branch("kept", 2):
+        assert client.describe(branch).branch.live
+        results = [branch.sh("cat /dev/null", reuse="first") for _ in range(2)]
+        assert [each.status for each in results] == ["executed"] * 2 and state not in [
+            each.state for each in results
+        ]
+        assert SHELL.value(branch) == value
+    assert client.branch(state, 2)[1].checkpoint() == state  # it has not been restored yet
+    assert client.sh(state, SHELL.read).stdout.decode().strip() == value
+    [plain] = client.branch(state, files_only=True)
+    assert plain.head() != state and out(plain, "ls /tmp; pgrep -c bash; :").split() == ["in", "out", "1"]
+    assert plain.checkpoint() == plain.head()
+
+
+def test_with_checkpoints_any_step_forks_exactly(daemon):
+    client = daemon.client()
+    parent = SHELL.on(client, checkpoints=True)
+    value = SHELL.value(parent)
+    for word in "abc":
+        SHELL.add(parent, word)
+    parent.write_file("note", "put")
+    parent.release()
+    assert [SHELL.value(parent.fork(at=at)[0]) for at in range(1, 7)] == [
+        value + end for end in ("", "", "a", "ab", "abc", "abc")
+    ]
+    [heir] = parent.fork(at=3, checkpoints=True)
+    SHELL.add(heir, "x")
+    SHELL.add(heir, "y")
+    assert SHELL.value(heir.fork(at=4)[0]) == value + "ax"
+
+
+def test_the_command_line_and_the_async_client_take_checkpoints(daemon):
+    client = daemon.client()
+    branch = daemon.trajctl("branch", client.empty(), "--checkpoints").stdout.strip()
+    out(client.attach(branch), SHELL.start)
+    value, state = SHELL.value(client.attach(branch)), daemon.trajctl("checkpoint", branch).stdout.strip()
+
+    async def fork_twice():
+        async with AsyncClient(daemon.address) as other:
+            [child] = await other.branch(f"{branch}@1", checkpoints=True)
+            return await child.checkpoint()
+
+    assert [SHELL.value(client.branch(each)[0]) for each in (state, asyncio.run(fork_twice()))] == [value] * 2
+
+
+def test_restored_processes_are_behind_the_same_walls_and_caps(daemon):
+    [parent] = daemon.client().branch(daemon.client().empty())
+    caps = {"memory_bytes": 200 << 20, "processes": 20}
+    out(parent, SHELL.start, **caps)
+    probe = (
+        "grep -E '^(Cap|Seccomp|NoNewPrivs|Uid)' /proc/self/status; cat /proc/self/cgroup; hostname; "
+        "ls /sys/class/net; cut -d\\  -f5,6 /proc/self/mountinfo | sort; ls /proc/1/fd /proc/acpi; "
+        "unshare -m true; touch /usr/x; ulimit -a"
+    )
+    ask = 'cat >/tmp/probe; echo "x=\\$(bash /tmp/probe 2>&1)" >/tmp/in; head -n1 /tmp/out'
+    walls = out(parent, ask, stdin=probe, **caps)
+    assert "Seccomp: 2" in walls and "Operation not permitted" in walls and "Read-only" in walls
+    [fork] = parent.fork()
+    assert out(fork, ask, stdin=probe, **caps) == walls
+    hog = 'x=$(python3 -c "bytearray(400 << 20)"; echo $?)'
+    assert out(fork, f"echo '{hog}' >/tmp/in; head -n1 /tmp/out", **caps) == "137"
+
+
+def test_waits_locks_mappings_and_watches_go_on_in_the_parent_and_its_fork(either_client):
+    [parent] = either_client.branch(either_client.empty())
+    out(
+        parent,
+        "echo -n old >mapped; touch log locked; tail -f log >copy & perl -e 'sleep 999; open F, \">woke\"' &",
+    )
+    in_background(
+        parent,
+        "import fcntl, mmap, os, signal\n"
+        "fcntl.lockf(locked := open('locked', 'w'), fcntl.LOCK_EX)\n"
+        "view = mmap.mmap(os.open('mapped', os.O_RDONLY), 3, prot=mmap.PROT_READ)\n"
+        "gone = open('gone', 'w+'); gone.write('!'); gone.seek(0); os.unlink('gone')\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: print(view[:].decode() + gone.read(), file=open('seen', 'w')))",
+    )
+    [fork] = parent.fork()
+    for branch in (fork, parent):
+        locking = "import fcntl; fcntl.lockf(open('locked', 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+        assert b"BlockingIOError" in branch.exec(["python3", "-Sc", locking]).stderr
+        changes = "echo line >>log; echo -n new 1<>mapped; pkill -USR1 python3"
+        assert (
+            out(branch, f"{changes}; {until('[ -s copy -a -s seen ]')}; cat copy seen; ls woke; :")
+            == "line\nnew!"
+        )
+
+
+def test_data_in_flight_on_the_loopback_arrives_whole(daemon):
+    [parent] = daemon.client().branch(daemon.client().empty())
+    in_background(
+        parent,
+        "import random, signal, socket, threading\n"
+        "data, server = random.randbytes(20 << 20), socket.create_server(('127.0.0.1', 7000))\n"
+        "sender = socket.create_connection(('127.0.0.1', 7000)); receiver = server.accept()[0].makefile('rb')\n"
+        "threading.Thread(target=sender.sendall, args=(data,), daemon=True).start(); receiver.peek(1)\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: print(receiver.read(len(data)) == data, file=open('same', 'w')))",
+    )
+    for branch in (*parent.fork(), parent):
+        assert out(branch, f"pkill -USR1 python3; {until('[ -s same ]')}; cat same") == "True"
+
+
+def test_siblings_get_fresh_entropy_regions(daemon, tmp_path):
+    client = daemon.client()
+    (tmp_path / "seed").write_text("")
+    parent = SHELL.on(client, client.import_path(tmp_path, entropy={"seed": "uuid"}))
+    family = [parent, *parent.fork(3)]
+    assert len({out(each, "cat seed") for each in family}) == 4
+    assert len({SHELL.value(each) for each in family}) == 1

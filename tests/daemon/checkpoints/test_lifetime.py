@@ -1,0 +1,106 @@
+"""Checkpoints through restarts and crashes, and where they are used without being asked for."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests import criu_support
+from tests.daemon.checkpoints.programs import SHELL, out
+from tests.support import eventually
+from trajcache.errors import Refused, TrajCacheError
+
+SECRET = "a secret that must never reach the disk"
+
+
+def test_a_verifier_runs_on_a_fork_and_leaves_no_trace(daemon):
+    client = daemon.client()
+    branch = SHELL.on(client)
+    value, head = SHELL.value(branch), branch.head()
+    check = f'touch trace; [ "$({SHELL.append.format("_checked")})" = {value}_checked ]'
+    record = client.records.run_verifier(
+        branch, ["bash", "-c", check], verifier="v", version="1", checked_property="p"
+    )
+    assert (record.body.status, record.body.run.place) == ("pass", "fork")
+    assert branch.head() == head and SHELL.value(branch) == value and not out(branch, "ls")
+
+
+def test_a_shutdown_keeps_live_branches_but_not_the_memory_of_secrets():
+    with criu_support.daemon() as daemon:
+        client = daemon.client()
+        kept, [secretive] = SHELL.on(client), client.branch(client.empty())
+        out(secretive, SHELL.start, secrets={"TOKEN": SECRET})
+        values = SHELL.value(kept), SHELL.value(secretive)
+        with pytest.raises(Refused, match="given a secret"):
+            secretive.checkpoint()
+        for fork in secretive.fork(2):
+            assert SHELL.value(fork) == values[1]
+            assert SECRET not in out(fork, SHELL.append.format("$TOKEN"))
+            SHELL.add(fork, "; x=${#TOKEN}")
+            assert SHELL.value(fork) == str(len(SECRET))
+            with pytest.raises(Refused, match="given a secret"):
+                fork.checkpoint()
+
+        daemon.restart()
+        assert not [
+            path
+            for path in daemon.store.rglob("*")
+            if path.is_file() and SECRET.encode() in path.read_bytes()
+        ]
+        assert SHELL.value(kept) == values[0] and not kept.log()[-1].result.lost_processes
+        result = secretive.sh("true")
+        assert result.lost_processes and "given a secret" in result.reason
+
+        daemon.stop()
+        daemon.own_env["TRAJCACHE_CRIU"] = "gone"
+        daemon.start()
+        result = kept.sh("pgrep -c bash")
+        assert result.lost_processes and "cannot be restored" in result.reason and result.stdout == b"0\n"
+        assert not kept.sh("true").lost_processes
+
+
+def descendants(pid):
+    children = [
+        int(child)
+        for task in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in task.read_text().split()
+    ]
+    return [*children, *(each for child in children for each in descendants(child))]
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+@pytest.mark.parametrize("moment", ["pre-dump", "post-dump", "setup-namespaces", "pre-resume"])
+def test_killing_the_daemon_in_criu_loses_no_step_and_leaves_nothing(tmp_path, moment):
+    """The hook holds CRIU at that moment until the daemon is dead."""
+    hook, wrapper = tmp_path / "hook", tmp_path / "criu"
+    hook.write_text(
+        f'#!/bin/sh\n[ "$CRTOOLS_SCRIPT_ACTION" = {moment} ] && mv {tmp_path}/armed {tmp_path}/reached || exit 0\n'
+        f"while [ -e {tmp_path}/reached ]; do sleep 0.02; done"
+    )
+    wrapper.write_text(f'#!/bin/sh\nexec {criu_support.program()} --action-script {hook} "$@"')
+    for script in (hook, wrapper):
+        script.chmod(0o755)
+    with criu_support.daemon(env={"TRAJCACHE_CRIU": str(wrapper)}) as daemon, ThreadPoolExecutor() as pool:
+        client = daemon.client()
+        branch = SHELL.on(client, checkpoints=True)
+        value, length = out(branch, f"echo kept >file; {SHELL.read}"), len(branch.log())
+        (tmp_path / "armed").touch()
+        forking = pool.submit(branch.fork)
+        eventually((tmp_path / "reached").exists, "CRIU is under way")
+        started = descendants(daemon.process.pid)
+        daemon.stop(signal.SIGKILL)
+        os.unlink(tmp_path / "reached")
+        assert isinstance(forking.exception(), TrajCacheError)
+        daemon.start()
+        eventually(lambda: all(map(has_ended, started)), "all that the daemon started has ended")
+        assert len(branch.log()) >= length and [each.id for each in client.branches()] == [branch.id]
+        assert out(branch, f"cat file; {SHELL.read}").split() == ["kept", value]
+        assert client.space.fsck().is_clean

@@ -1,0 +1,117 @@
+"""What cannot be copied exactly is refused with its cause and the choices, and the parent runs on."""
+
+import pytest
+
+from tests import criu_support
+from tests.daemon.checkpoints.programs import SHELL, in_background, out, until
+from tests.support import require_programs
+from trajcache.errors import Refused
+from trajcached.doctor.machine_checks import Machine
+
+
+def refusal(parent):
+    value = SHELL.value(parent)
+    with pytest.raises(Refused) as refused:
+        parent.fork(2)
+    assert "accept_inexact" in str(refused.value) and "files_only" in str(refused.value)
+    assert SHELL.value(parent) == value
+    return str(refused.value)
+
+
+OBSTACLES = {
+    "holds a lock on '/workspace/db-shm', which it also maps": (
+        "import sqlite3; db = sqlite3.connect('db'); db.executescript('pragma journal_mode=wal; create table t(x)')"
+    ),
+    "SQLite database '/dev/shm/db' open": (
+        "import sqlite3; db = sqlite3.connect('/dev/shm/db'); db.executescript('create table t(x)')"
+    ),
+    "is listing '/tmp'": "import os; listing = os.scandir('/tmp'); next(listing)",
+    "datagrams that it has not read": (
+        "import socket; s = socket.socket(type=socket.SOCK_DGRAM); s.bind(('127.0.0.1', 7))\n"
+        "s.sendto(b'x', s.getsockname())"
+    ),
+    "has not been accepted": (
+        "import socket; s = socket.create_server(('127.0.0.1', 7)); c = socket.create_connection(s.getsockname())"
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", OBSTACLES)
+def test_an_obstacle_is_named_and_the_fork_works_once_it_has_gone(daemon, cause):
+    parent = SHELL.on(daemon.client())
+    in_background(parent, OBSTACLES[cause])
+    assert cause in refusal(parent)
+    out(parent, f"pkill python3; {until('! pgrep python3 >/dev/null')}")
+    assert SHELL.value(parent.fork()[0]) == SHELL.value(parent)
+
+
+def test_a_traced_process_is_refused_and_a_step_of_checkpoints_says_so(daemon):
+    require_programs("strace")
+    parent = SHELL.on(daemon.client(), checkpoints=True)
+    result = parent.sh(f"strace -o trace sleep 999 & {until('grep -qs nanosleep trace')}")
+    assert result.ok and "no checkpoint was taken: process" in result.reason
+    assert "(sleep) is being traced" in refusal(parent)
+    with pytest.raises(Refused, match="being traced"):
+        parent.checkpoint()
+    with pytest.raises(Refused, match="being traced"):
+        parent.fork(at=result.index)
+    assert parent.fork(files_only=True)[0].sh("pgrep strace").exit_code == 1
+
+
+def test_a_database_that_was_just_made_can_be_written_in_a_fork(daemon):
+    [parent] = daemon.client().branch(daemon.client().empty())
+    in_background(
+        parent,
+        "import signal, sqlite3; db = sqlite3.connect('db')\n"
+        "def write(*_):\n"
+        "    db.executescript('create table t(x); insert into t values (1); insert into t values (2)')\n"
+        "signal.signal(signal.SIGUSR1, write)",
+    )
+    [fork] = parent.fork()
+    assert (
+        out(
+            fork,
+            f"pkill -USR1 python3; {until('! pgrep python3 >/dev/null')}; sqlite3 db 'select sum(x) from t'",
+        )
+        == "3"
+    )
+
+
+def test_a_file_that_the_branch_wrote_into_an_entropy_region_is_not_handed_to_a_fork(daemon, tmp_path):
+    client = daemon.client()
+    (tmp_path / "key").write_text("")
+    parent = SHELL.on(client, client.import_path(tmp_path, entropy={"key": "random:4"}))
+    out(parent, "echo -n mine >key; sleep 999 <key &")
+    assert "'/workspace/key', which its branch wrote into an entropy region" in refusal(parent)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        (None, "install CRIU"),
+        ("#!/bin/sh\necho 'Error (x.c:1): no vdso' >&2; exit 1", "CRIU failed (no vdso)"),
+    ],
+)
+def test_a_missing_or_broken_criu_is_the_cause_and_doctor_finds_it(start_daemon, tmp_path, script, cause):
+    criu_support.program()
+    if script:
+        (tmp_path / "criu").write_text(script)
+        (tmp_path / "criu").chmod(0o755)
+    daemon = start_daemon(env={"TRAJCACHE_CRIU": str(tmp_path / "criu")})
+    assert cause in refusal(SHELL.on(daemon.client()))
+    finding = Machine(tmp_path, criu=str(tmp_path / "criu")).checkpoints()
+    assert finding.outcome == "warn" and cause in finding.detail
+
+
+def test_doctor_passes_a_criu_that_works(tmp_path):
+    assert Machine(tmp_path, criu=str(criu_support.program())).checkpoints().outcome == "pass"
+
+
+def test_a_checkpoint_that_cannot_be_restored_gives_no_fork(start_daemon, tmp_path):
+    wrapper = tmp_path / "criu"
+    wrapper.write_text(f'#!/bin/sh\n[ "$1" != restore ] || exit 3\nexec {criu_support.program()} "$@"')
+    wrapper.chmod(0o755)
+    client = start_daemon(env={"TRAJCACHE_CRIU": str(wrapper)}).client()
+    parent = SHELL.on(client)
+    assert "status 3" in refusal(parent)
+    assert [each.id for each in client.branches()] == [parent.id]
