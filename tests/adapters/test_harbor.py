@@ -141,6 +141,16 @@ def test_the_entrypoint_starts_a_service_that_the_agent_finds(user, prebuilt):
     assert trial["steps"][-1].result.live
 
 
+def test_programs_see_the_tasks_cpus_and_a_test_script_outlives_a_greedy_child(user, prebuilt):
+    append(prebuilt, "cpus = 1")
+    greedy = "(x=$(seq 100000); while :; do x=$x$x; done); echo $? > /logs/verifier/reward.txt"
+    user.write("task/tests/test.sh", f"#!/bin/bash\n{greedy}\n")
+    quota = "cd /sys/fs/cgroup; cat cpu.max cpu/cpu.cfs_quota_us"
+    (trial,) = harbor(user, "capped", *scripted(user, run=[quota]))
+    assert trial["agent_result"]["metadata"]["seen"][0].split()[0] == "100000"
+    assert rewards([trial]) == [137]
+
+
 def test_a_killed_trial_resumes_and_any_step_continues_several_ways(user, prebuilt):
     with user.doomed(*command("crashed", *scripted(user, run=["echo 1 >> log", FIX, "HANG"]))) as harness:
         eventually(lambda: (user.folder / "hanging").exists() or harness.poll() is not None, "it hangs")

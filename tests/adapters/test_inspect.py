@@ -119,7 +119,7 @@ def test_a_compose_file_such_as_those_of_inspect_evals_is_followed(user, debian)
     _, (sample,) = evaluate(user, "own", f"trajcache:{compose}", script=["echo $FILED $BOTH >> notes"])
     assert answers([sample]) == [["given", "set up", "file listed"]]
     limits = user.client.log(steps(sample)[-1]["point"])[-1].action.limits
-    assert (limits.memory_bytes, limits.processes) == (1536 << 20, 200)
+    assert (limits.memory_bytes, limits.processes, limits.cpus) == (1536 << 20, 200, 0.5)
 
     user.write("compose.yaml", {"services": {"target": service | {"platform": f"linux/{other}/v8"}}})
     user.run(*command(user, "other", f"trajcache:{compose}", "--log-format=json", script=[]), check=False)

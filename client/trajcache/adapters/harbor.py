@@ -85,7 +85,7 @@ class Environment(BaseEnvironment):
 
     @classmethod
     def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
-        return EnvironmentResourceCapabilities(memory_limit=True, fractional_cpus=True)
+        return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True, fractional_cpus=True)
 
     @property
     def rollout(self) -> Rollout:
@@ -164,7 +164,11 @@ class Environment(BaseEnvironment):
 
     def _confines(self) -> ActionOptions:
         memory_mb = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
-        return {"network": self._network_is_public, "memory_bytes": memory_mb << 20 if memory_mb else None}
+        return {
+            "network": self._network_is_public,
+            "memory_bytes": memory_mb << 20 if memory_mb else None,
+            "cpus": self._resource_limit_value("cpu", auto_mode=ResourceMode.LIMIT) or None,
+        }
 
     async def stop(self, delete: bool) -> None:
         """The steps stay forkable either way. Without `delete`, the processes stay too."""

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 from bisect import insort
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -131,11 +131,12 @@ class Rollout:
     def run(
         self,
         phase: Phase,
-        argv: Sequence[str],
+        command: str | Sequence[str],
         owner: Owner | None = None,
         call_id: str = "",
         **options: Unpack[ActionOptions],
     ) -> Result:
+        """Text is a command line for the tool `sh`."""
         reuse = self._start.reuse
         if phase != "agent" and reuse != "never":
             reuse = "first" if phase == "setup" else "never"
@@ -143,22 +144,26 @@ class Rollout:
         secrets = credentials_in(env)
         options |= {"env": {name: env[name] for name in env if name not in secrets}, "secrets": secrets}
         owner = owner or OWNERS[phase]
-        return self.reached(
-            self.branch.exec(argv, reuse=reuse, owner=owner, call_id=call_id, **options), owner
-        )
+        take: Callable[..., Result] = self.branch.sh if isinstance(command, str) else self.branch.exec
+        return self.reached(take(command, reuse=reuse, owner=owner, call_id=call_id, **options), owner)
 
     async def step(
-        self, phase: Phase, argv: Sequence[str], owner: Owner | None = None, **options: Unpack[ActionOptions]
+        self,
+        phase: Phase,
+        command: str | Sequence[str],
+        owner: Owner | None = None,
+        call_id: str = "",
+        **options: Unpack[ActionOptions],
     ) -> Result:
         """Cancelling ends the command and keeps what it wrote: an agent that ran out of time is still graded.
 
         Steps that are awaited at the same time run at the same time.
         """
-        scope, ended, call_id = _Deaf(), threading.Event(), os.urandom(16).hex()
+        scope, ended, call_id = _Deaf(), threading.Event(), call_id or os.urandom(16).hex()
 
         def take() -> Result:
             try:
-                return self.run(phase, argv, owner, call_id, **options)
+                return self.run(phase, command, owner, call_id, **options)
             finally:
                 ended.set()
 
@@ -265,7 +270,7 @@ def _check_platform(platform: str, machine: str) -> None:
         raise Refused(f"the platform {platform} is asked for, and the daemon runs Linux on {machine}")
 
 
-def credentials_in(env: Mapping[str, str]) -> dict[str, str]:
+def credentials_in(env: Mapping[str, str | None]) -> dict[str, str]:
     """The variables to pass as secrets, which are never stored and are masked in output.
 
     A task's own `DB_PASSWORD` is for the agent to see, so a telling name is not enough: the value must also
@@ -274,7 +279,8 @@ def credentials_in(env: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in env.items()
-        if len(value) >= _SHORTEST_CREDENTIAL
+        if value is not None
+        and len(value) >= _SHORTEST_CREDENTIAL
         and _CREDENTIAL.match(name)
         and (name.endswith(("API_KEY", "AUTH_TOKEN")) or value in os.environ.values())
     }

@@ -195,6 +195,7 @@ class TrajCacheSandbox(SandboxEnvironment):
                 timeout=timeout or None,
                 memory_bytes=config.memory_bytes,
                 processes=config.processes,
+                cpus=config.cpus,
             )
         except Unavailable as error:
             raise SandboxUnavailableError(str(error)) from None
