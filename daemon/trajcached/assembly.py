@@ -38,6 +38,7 @@ from trajcached.operations.imports import Imports
 from trajcached.operations.labels import Labels
 from trajcached.operations.lookups import Lookups
 from trajcached.operations.memory_images import MemoryImages
+from trajcached.operations.processes import Processes
 from trajcached.operations.recipes import RecipeHit, Recipes
 from trajcached.operations.replay import Replayer
 from trajcached.operations.rollouts import Rollouts
@@ -137,6 +138,7 @@ def assemble(
         **asdict(db),
         config=config,
         mounter=mounter,
+        processes=Processes(rollouts, engine, executor, containers),
         records=book,
         calls=calls,
         engine=engine,

@@ -1,5 +1,6 @@
 """A rollout's mount, and the sandbox that runs on it."""
 
+import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -16,7 +17,7 @@ from trajcached.cache.outputs import Transcript, stream_output
 from trajcached.execution import file_clock
 from trajcached.execution.session_step import SessionResult, run_in_session
 from trajcached.execution.work import Capture, Start
-from trajcached.sandbox import Command, Finish, Sandbox, Sandboxes
+from trajcached.sandbox import Command, Finish, Sandbox, Sandboxes, TerminalSize
 from trajcached.sandbox.bash_session import Shell
 from trajcached.sandbox.supervision import OnOutput
 from trajcached.tables.branches import Carried
@@ -166,7 +167,10 @@ class Container:
             action.merge_stderr,
             limits,
             keep_caps=is_visit,
+            fixed_variables=action.fixed_variables,
         )
+        if action.background:
+            return SessionResult(_start(running, command))
         run, on_output = partial(self._run, running, stop), self._heeding(running.transcript.write)
         if action.session:
             return run_in_session(shell, call, config, command, run, on_output, self._secret_values)
@@ -184,6 +188,12 @@ class Container:
 
     def _secret_values(self) -> set[bytes]:
         return {value for secrets in list(self.secrets.values()) for value in secrets.values() if value}
+
+    def connect(self, port: int) -> socket.socket:
+        """To its loopback, without the rollout's lock. Raises ConnectionRefusedError if nothing listens."""
+        if (sandbox := self._sandbox) is None:
+            raise ConnectionRefusedError
+        return sandbox.connect(port)
 
     def interrupt(self, call_id: str = "") -> bool:
         """End the running commands, or only those with this id, and keep their steps."""
@@ -259,3 +269,12 @@ class Container:
             on_output(stream, data)
 
         return heed
+
+
+def _start(running: Running, command: Command) -> Finish:
+    """The step ends once its command has started. The daemon's own limits on time and output are for steps."""
+    sandbox, action = running.sandbox, running.call.action
+    limits = replace(command.limits, timeout_seconds=action.limits.timeout_seconds, output_bytes=None)
+    terminal = action.terminal and TerminalSize(*action.terminal)
+    running.call.on_start(sandbox.start(replace(command, limits=limits), terminal))
+    return Finish(0, "exited", sandbox.has_network, processes_left=True, last_pid=sandbox.last_pid())

@@ -17,6 +17,7 @@ OPEN_CALLS = {
         "Interrupt Checkpoint "
         "Describe Log ListBranches ListJobs Tag ListTags GetTools Verify Quarantine Watch"
     ),
+    "trajcache.v1.ProcessService": "Start Forward",
     "trajcache.v1.RecordService": "AddRecord RunVerifier ListRecords",
     "trajcache.v1.SpaceService": "Usage Pin ListPins",
     "trajcache.v1.AdminService": "Stats",

@@ -12,7 +12,7 @@ from trajcached.admin.meter import Meter
 from trajcached.rpc.failures import abort
 
 # These last until their caller leaves, so they are neither timed nor waited for.
-_ENDLESS = ("Watch", "Pipe")
+_ENDLESS = ("Watch", "Pipe", "Start", "Forward")
 
 
 def exposed(meter: Meter, *groups: object) -> Any:

@@ -20,6 +20,7 @@ from trajcached.operations.imports import Imports
 from trajcached.operations.labels import Labels
 from trajcached.operations.lookups import Lookups
 from trajcached.operations.memory_images import MemoryImages
+from trajcached.operations.processes import Processes
 from trajcached.operations.recipes import Recipes
 from trajcached.operations.rollouts import Rollouts
 from trajcached.operations.targets import Targets
@@ -50,6 +51,7 @@ class Parts(Database, frozen=True, kw_only=True):
     recipes: Recipes
     rollouts: Rollouts
     forks: Forks
+    processes: Processes
     auditor: Auditor
     imports: Imports
     user_mounts: UserMounts

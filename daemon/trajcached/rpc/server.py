@@ -13,6 +13,7 @@ from trajcache.errors import Refused
 from trajcache.v1 import (
     admin_pb2_grpc,
     fleet_pb2_grpc,
+    processes_pb2_grpc,
     records_pb2_grpc,
     space_pb2_grpc,
     trajcache_pb2_grpc,
@@ -31,6 +32,7 @@ from trajcached.rpc.mounts import MountCalls
 from trajcached.rpc.oversight import OversightCalls
 from trajcached.rpc.parts import Parts
 from trajcached.rpc.pipe import PipeCalls
+from trajcached.rpc.processes import ProcessCalls
 from trajcached.rpc.records import RecordCalls
 from trajcached.rpc.space import SpaceCalls
 from trajcached.rpc.steps import StepCalls
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
 _MOST_CALLS = 8192
 _SERVICES: dict[str, Callable[..., None]] = {
     "TrajCacheService": trajcache_pb2_grpc.add_TrajCacheServiceServicer_to_server,
+    "ProcessService": processes_pb2_grpc.add_ProcessServiceServicer_to_server,
     "RecordService": records_pb2_grpc.add_RecordServiceServicer_to_server,
     "SpaceService": space_pb2_grpc.add_SpaceServiceServicer_to_server,
     "FleetService": fleet_pb2_grpc.add_FleetServiceServicer_to_server,
@@ -52,6 +55,7 @@ _GROUPS = (
     MountCalls,
     CatalogCalls,
     OversightCalls,
+    ProcessCalls,
     RecordCalls,
     SpaceCalls,
     FleetCalls,

@@ -32,7 +32,7 @@ class Command(Struct, frozen=True):
     merge_stderr: bool = False
     limits: Limits = Limits()
     keep_caps: bool = False
-    fixed_variables: bool = True
+    fixed_variables: bool = False
     # A descriptor of the daemon's, which a command that is `run` gets as `linux.EXTRA_DESCRIPTOR`.
     extra_file: int | None = None
 
