@@ -232,9 +232,9 @@ class Store:
                 see_reservations()
                 with self._reservations_lock:
                     see_reservations()
-                    if doomed := [key for key in keys if key not in reserved]:
-                        bases += (spared := self.delete(doomed, spare_bases=True))
-                        deleted += len(doomed) - len(spared)
+                    if unreserved := [key for key in keys if key not in reserved]:
+                        bases += (spared := self.delete(unreserved, spare_bases=True))
+                        deleted += len(unreserved) - len(spared)
             return deleted
 
         with self._reservations_lock:

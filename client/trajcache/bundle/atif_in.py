@@ -74,16 +74,19 @@ class _Trajectory(Struct):
     extra: dict[str, Any] | None = None
 
 
+_EXPECTED = "expected ATIF, one object with `agent` and `steps`; `trajctl measure` reads other formats"
+
+
 def from_atif(file: Path | bytes, rights: Rights | None = None) -> Bundle:
     """`rights` are the importer's to give, but never more than the file says that its source gave."""
     where = str(file) if isinstance(file, Path) else "ATIF"
-    document = documents.parse(
-        documents.read_bytes(file, MAX_BYTES) if isinstance(file, Path) else file, where
-    )
+    data = documents.read_bytes(file, MAX_BYTES) if isinstance(file, Path) else file
+    try:
+        document = documents.parse(data, where)
+    except InvalidInput as error:
+        raise InvalidInput(f"{error}; {_EXPECTED}") from None
     if not (member(document, "agent") and "steps" in document):
-        raise InvalidInput(
-            f"{where}: expected ATIF, an object with `agent` and `steps`; `trajctl measure` reads other formats"
-        )
+        raise InvalidInput(f"{where}: {_EXPECTED}")
     trajectories = [document]
     for each in trajectories:
         trajectories += pick(each, "subagent_trajectories", list, [])

@@ -249,6 +249,8 @@ def test_atif_keeps_subagents_and_copied_context_through_a_round_trip():
 def test_an_import_of_another_format_says_that_it_expects_atif(other):
     with pytest.raises(InvalidInput, match="expected ATIF"):
         bundles.from_atif(json.dumps(other).encode())
+    with pytest.raises(InvalidInput, match="expected ATIF"):
+        bundles.from_atif(f"{json.dumps(other)}\n".encode() * 2)
 
 
 def test_credentials_that_end_alike_are_found_without_trying_each():
