@@ -104,6 +104,8 @@ OPERATIONS = [
     Operation("tag, list", "tags", "tag", lambda s, x: s.client.tags(), "ListTags"),
     Operation("show", FLAT, "show {s.long}", lambda s, x: s.client.describe(s.long),
               "Describe", lambda s, x: {"target": s.long}),
+    Operation("show, a step", FLAT, "show {s.long}@last", lambda s, x: s.client.log(s.long, last=1),
+              "Log", lambda s, x: {"branch": s.long, "last": 1}),
 
     Operation("ls -R", "files", "ls -R tree", lambda s, x: s.client.ls("tree", recursive=True),
               "GetFiles", lambda s, x: {"target": "tree", "list_only": True}),
@@ -118,6 +120,10 @@ OPERATIONS = [
               "Diff", lambda s, x: {"old_target": "tree", "new_target": s.long}),
     Operation("diff, all", "files", "diff empty tree", lambda s, x: s.client.diff("empty", "tree"),
               "Diff", lambda s, x: {"old_target": "empty", "new_target": "tree"}),
+    Operation("diff -p, one change", FLAT, "diff -p tree {s.long}", lambda s, x: s.client.patch("tree", s.long),
+              "Patch", lambda s, x: {"old_target": "tree", "new_target": s.long}),
+    Operation("diff -p, all", "files", "diff -p empty tree", lambda s, x: s.client.patch("empty", "tree"),
+              "Patch", lambda s, x: {"old_target": "empty", "new_target": "tree"}),
     _export("tar", "files"),
     *(_export(kind, "steps") for kind in ("bundle", "atif")),
     Operation("mount", FLAT, "mount tree", lambda s, x: s.client.mount("tree"),
@@ -157,6 +163,7 @@ OPERATIONS = [
     _command("bundle import atif.json -o out", "steps"),
     _command("bundle sign bundle.json --key key.pem", "steps"),
     _command("tree {s.long}", "steps"),
+    Operation("tree, as a page", "steps", "tree {s.long} --html out"),
 
     Operation("stats", FLAT, "stats", lambda s, x: s.client.admin.stats(), "Stats"),
     Operation("du", "the store", "du", lambda s, x: s.client.space.usage(survey=True),

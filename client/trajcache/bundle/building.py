@@ -23,12 +23,17 @@ _IDENTIFIERS = {
 
 
 def build(
-    history: History, selection: Selection, rights: Rights | None = None, *, write_sets: bool = True
+    history: History,
+    selection: Selection,
+    rights: Rights | None = None,
+    *,
+    write_sets: bool = True,
+    patches: bool = False,
 ) -> Bundle:
     """Reads the history and changes nothing. The same history gives the same Bundle."""
     rights = rights or Rights.default_and()
     draft = Draft(str(selection.context), Scrubber(hashed=HashedSecrets(history.hash_secret)))
-    steps = StepNodes(history, draft, write_sets)
+    steps = StepNodes(history, draft, write_sets, patches)
     recorded = RecordNodes(draft, steps, gather(history, selection.parts))
     _survey(selection.parts, steps, recorded)
     if draft.scrubber.hashed:

@@ -196,6 +196,8 @@ class _Redaction:
         """A conversation repeats the commands and the outputs of its steps. `payload` is our own copy."""
         if node.kind == "decision" and payload == REDACTED and (owner := member(node.payload, "owner")):
             return {"actions": REDACTED, "owner": owner}
+        if member(payload, "patches") and {"outputs", "commands", "paths"} & set(self._content):
+            payload["patches"] = REDACTED
         if member(payload, "subagent_trajectories") and {"outputs", "commands", "views"} & set(self._content):
             payload["subagent_trajectories"] = REDACTED
         if node.kind == "branch" and self._bindings_go and isinstance(payload, dict):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -14,6 +14,14 @@ from trajcache.names import BranchId, StateId
 from trajcache.records import Record
 
 Change = tuple[Literal["added", "modified", "removed"], bytes]
+
+
+class Edit(NamedTuple):
+    """A text file before and after a step. One that is missing is empty."""
+
+    path: bytes
+    old: bytes
+    new: bytes
 
 
 class History(Protocol):
@@ -35,6 +43,9 @@ class History(Protocol):
     def output(self, output: Output) -> bytes | None: ...
 
     def changes(self, before: StateId, after: StateId) -> list[Change] | None: ...
+
+    def edits(self, before: StateId, after: StateId) -> list[Edit]:
+        """As many of the changed text files as are worth reading."""
 
     def records(self, branch: BranchId) -> Iterable[Record]: ...
 

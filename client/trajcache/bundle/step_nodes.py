@@ -11,6 +11,7 @@ from trajcache.bundle.credentials import Scrubber, is_credential
 from trajcache.bundle.draft import CALLER, RUNTIME, Actor, Draft
 from trajcache.bundle.model import OUTSIDE_SCOPE, UNAVAILABLE, Node
 from trajcache.bundle.source import History, Part
+from trajcache.bundle.step_patches import StepPatches
 from trajcache.bundle.times import time_of
 from trajcache.bundle.values import as_text, encode_sorted, from_bytes, shortened
 from trajcache.history import Execution, Step
@@ -107,8 +108,9 @@ def _witness(receipt: Execution | None) -> Actor:
 class StepNodes:
     """Call `survey` on every part, then `add` on each in order, then `join_starts`."""
 
-    def __init__(self, history: History, draft: Draft, write_sets: bool) -> None:
+    def __init__(self, history: History, draft: Draft, write_sets: bool, patches: bool) -> None:
         self._lists_writes = write_sets
+        self._patches = StepPatches(history, draft) if patches else None
         self._history, self._draft, self._scrubber = history, draft, draft.scrubber
         self._parts: dict[BranchId, Part] = {}
         self._positions: dict[BranchId, list[Position]] = {}
@@ -161,6 +163,8 @@ class StepNodes:
             if scrubber.seeking and step.state != state:
                 changes = history.changes(state, step.state) or []
                 scrubber.learn_text(b"\n".join(path for _, path in changes[:MAX_PATHS]))
+            if self._patches:
+                self._patches.learn(state, step.state)
             state = step.state
             if receipt := history.receipt(step.execution_id):
                 for stream in receipt.stdout, receipt.stderr:
@@ -280,6 +284,8 @@ class StepNodes:
         if step.lost_processes:
             facts["processes_lost_before"] = True
         facts["write_set"] = written = self._write_set(before, step.state)
+        if self._patches and (hunks := self._patches.of(before, step.state)):
+            facts["patches"] = hunks
         held = draft.states[before].state_id
         node = draft.node(name, kind, actor, status, time, facts, sequence=step.sequence, before=held)
         node.state_after = draft.state(step.state, step.index, name, {"from": held, "changes": written})

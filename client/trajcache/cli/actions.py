@@ -138,8 +138,8 @@ def _quoted(word: str) -> str:
     return f'"{word}"' if "'" in word and not set(word) & set('"$`\\!') else shlex.quote(word)
 
 
-def action_text(action: Action) -> str:
-    """A step in a few words."""
+def action_text(action: Action, *, whole: bool = False) -> str:
+    """A step as it was typed, in a few words unless `whole`."""
     if action.tool == EXEC_TOOL:
         text = " ".join(_quoted(os.fsdecode(word)) for word in action.argv)
     elif action.tool == "sh":
@@ -147,4 +147,4 @@ def action_text(action: Action) -> str:
     else:
         text = f"{action.tool} {json.dumps(action.args, ensure_ascii=False)}" if action.args else action.tool
     text = f"[{action.session}] {text}" if action.session else text
-    return text if len(text) <= 120 else text[:117] + "..."
+    return text if whole or len(text) <= 120 else text[:117] + "..."

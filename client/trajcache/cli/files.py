@@ -15,7 +15,6 @@ from trajcache.client.results import FileInfo
 from trajcache.errors import NotFound
 from trajcache.text.display import size_text, time_text
 
-_MARKS = {"added": "A", "removed": "D", "modified": "M", "touched": "T"}
 _target = click.argument("target", shell_complete=complete_target)
 
 
@@ -133,31 +132,6 @@ def cp(session: Session, source: str, destination: str) -> None:
 
 
 @command()
-@click.argument("old", shell_complete=complete_target)
-@click.argument("new", required=False, shell_complete=complete_target)
-@click.option("--times", is_flag=True, help="Also list paths that differ only in their time.")
-@click.option("--exit-code", is_flag=True, help="Exit with 1 if anything differs.")
-def diff(session: Session, old: str, new: str | None, times: bool, exit_code: bool) -> int:
-    """List the paths that were added (A), deleted (D), modified (M) or only touched (T).
-
-    With one branch, compare its start and its head.
-
-    Examples:
-      trajctl diff "$branch"
-      trajctl diff "$branch@2" "$branch@3"
-    """
-    if new is None:
-        if (branch := session.client.describe(old).branch) is None:
-            raise click.UsageError("give two targets, or one branch")
-        old, new = branch.base, old
-    changes = session.client.diff(old, new, times=times)
-    session.answer(
-        {"changes": changes}, *(f"{_MARKS[each.kind]} {os.fsdecode(each.path)}" for each in changes)
-    )
-    return int(exit_code and bool(changes))
-
-
-@command()
 @click.argument("target", required=False, shell_complete=complete_target)
 @job_options
 @click.option("--format", type=click.Choice(get_args(ExportFormat)), default="tar", show_default=True)
@@ -173,6 +147,7 @@ def diff(session: Session, old: str, new: str | None, times: bool, exit_code: bo
     help="Grant hosted_evaluation, training, redistribution_original or redistribution_transformed.",
 )
 @click.option("--reconstruct-views", is_flag=True, help="Train on steps whose State View was not recorded.")
+@click.option("--patches", is_flag=True, help="In a bundle, add the lines that each step changed.")
 def export(
     session: Session,
     target: str | None,
@@ -183,6 +158,7 @@ def export(
     tree: bool,
     rights: tuple[str, ...],
     reconstruct_views: bool,
+    patches: bool,
 ) -> None:
     """Write TARGET's files as tar or oci, or its history as a bundle, an episode, atif or chat.
 
@@ -210,6 +186,7 @@ def export(
             tree=tree,
             rights=[right.strip() for listed in rights for right in listed.split(",")],
             reconstruct_views=reconstruct_views,
+            patches=patches,
             job=job,
             task=task,
             on_note=session.note,

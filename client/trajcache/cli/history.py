@@ -1,12 +1,10 @@
 """The commands that show and manage branches and tags."""
 
-import os
-
 import click
 
 from trajcache.cli.actions import action_text, job_options
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.text.display import seconds_text, size_text, time_text
+from trajcache.text.display import seconds_text, time_text
 
 _SHORT = 12
 
@@ -135,38 +133,3 @@ def tag(session: Session, name: str | None, target: str | None, delete: bool) ->
     else:
         state = session.client.tag(name, target)
         session.answer({"tag": name, "state": state}, state)
-
-
-@command()
-@click.argument("target", shell_complete=complete_target)
-def show(session: Session, target: str) -> None:
-    """Say what TARGET is: its state, how steps run in it, and its branch if it is one.
-
-    Examples:
-      trajctl show base
-    """
-    found = session.client.describe(target)
-    rows: list[tuple[str, object]] = [
-        ("state", found.state),
-        ("content", found.content),
-        ("root", found.root_kind),
-        ("size", f"{found.entries:,} entries, {size_text(found.size)}"),
-        ("cwd", found.cwd),
-        ("user", found.user),
-        *(("env", name + b"=" + value) for name, value in found.env.items()),
-        *(("entropy", f"{os.fsdecode(path)}={policy}") for path, policy in found.entropy.items()),
-        *(("fingerprint", f"{part}: {value}") for part, value in found.fingerprint.items()),
-    ]
-    if branch := found.branch:
-        rows += [
-            ("branch", branch.id),
-            ("base", branch.base),
-            ("steps", str(branch.length)),
-            ("forked from", branch.parent and f"{branch.parent}@{branch.forked_at}"),
-            ("reuse", branch.reuse),
-            ("created", time_text(branch.created_ns)),
-            ("live", branch.live and "processes are running"),
-            ("released", branch.released and "yes"),
-            ("inexact", branch.inexact),
-        ]
-    session.table(found, [row for row in rows if row[1]])

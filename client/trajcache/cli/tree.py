@@ -35,7 +35,7 @@ def tree(session: Session, target: str, html: str | None, max_bytes: int) -> Non
         found = load(Path(target), max_bytes)
     else:
         exported = io.BytesIO()
-        session.client.export(target, exported, format="bundle", tree=True)
+        session.client.export(target, exported, format="bundle", tree=True, patches=bool(html))
         found = bundles.load(exported.getvalue(), max_bytes=max_bytes)
     drawn = read_tree(found)
     if html:

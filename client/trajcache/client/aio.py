@@ -102,7 +102,7 @@ class _Mounting:
 
 
 class AsyncClient:
-    """`Client`, with each method awaited. `events`, `verify` and `read_chunks` are read with `async for`."""
+    """`Client`, with each method awaited. `events`, `verify` and the `_chunks` are read with `async for`."""
 
     sync: Client
 
@@ -162,6 +162,7 @@ class AsyncClient:
 
     branch = _branching(Client.branch)
     events = iterable(Client.events)
+    patch_chunks = iterable(Client.patch_chunks)
     read_chunks = iterable(Client.read_chunks)
     verify = iterable(Client.verify)
     import_path = awaitable(Client.import_path)
@@ -195,6 +196,7 @@ class AsyncClient:
     stat = awaitable(Client.stat)
     ls = awaitable(Client.ls)
     diff = awaitable(Client.diff)
+    patch = awaitable(Client.patch)
     export = awaitable(Client.export)
     describe = awaitable(Client.describe)
     log = awaitable(Client.log)

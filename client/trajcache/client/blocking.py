@@ -326,9 +326,14 @@ class Client(FileCalls, OtherServices):
         request = pb.DescribeRequest(target=target_text(target))
         return results.description_of(self.connection.unary("Describe", request, pb.DescribeResponse))
 
-    def log(self, branch: Target, *, output: bool = True) -> list[results.LogEntry]:
-        """A branch's steps, oldest first, with those that it inherited. `output=False` skips what they printed."""
-        request = pb.LogRequest(branch=target_text(branch), output=output)
+    def log(self, branch: Target, *, output: bool = True, last: int = 0) -> list[results.LogEntry]:
+        """A branch's steps, oldest first, with those that it inherited; or only the `last` few.
+
+        `output=False` skips what they printed.
+        """
+        if last < 0:
+            raise InvalidInput(f"last is {last}, and must not be negative")
+        request = pb.LogRequest(branch=target_text(branch), output=output, last=last)
         responses = self.connection.stream("Log", request, pb.LogResponse)
         entries = [entry for response in responses for entry in response.entries]
         for entry in entries:

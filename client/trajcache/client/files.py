@@ -127,6 +127,49 @@ class FileCalls:
         responses = self.connection.stream("Diff", request, pb.DiffResponse)
         return [results.change_of(change) for response in responses for change in response.changes]
 
+    def patch_chunks(
+        self,
+        old: Target,
+        new: Target,
+        folder: Word = "",
+        *,
+        exclude: Iterable[Word] = (),
+        text_only: bool = False,
+        on_note: Callable[[str], object] | None = None,
+    ) -> Iterator[bytes]:
+        """A patch for `git apply`, piece by piece. `on_note` is told what it leaves out.
+
+        Its paths are relative to `folder`, by default the repository that holds the working directory.
+        """
+        request = pb.PatchRequest(
+            old_target=target_text(old),
+            new_target=target_text(new),
+            folder=encoded(folder),
+            exclude=map(encoded, [exclude] if isinstance(exclude, str | bytes) else exclude),
+            text_only=text_only,
+        )
+        for response in self.connection.stream("Patch", request, pb.PatchResponse):
+            if response.data:
+                yield response.data
+            if on_note:
+                for note in response.notes:
+                    on_note(note)
+
+    def patch(
+        self,
+        old: Target,
+        new: Target,
+        folder: Word = "",
+        *,
+        exclude: Iterable[Word] = (),
+        text_only: bool = False,
+        on_note: Callable[[str], object] | None = None,
+    ) -> bytes:
+        """All of `patch_chunks`."""
+        return b"".join(
+            self.patch_chunks(old, new, folder, exclude=exclude, text_only=text_only, on_note=on_note)
+        )
+
     def export(
         self,
         target: Target | None,
@@ -136,6 +179,7 @@ class FileCalls:
         tree: bool = False,
         rights: Iterable[str] = (),
         reconstruct_views: bool = False,
+        patches: bool = False,
         job: str = "",
         task: str = "",
         on_note: Callable[[str], object] = warnings.warn,
@@ -155,6 +199,7 @@ class FileCalls:
             tree=tree,
             rights=[rights] if isinstance(rights, str) else rights,
             reconstruct_views=reconstruct_views,
+            patches=patches,
         )
         size, notes = 0, list[str]()
         with replacing(file) if isinstance(file, str | bytes | os.PathLike) else nullcontext(file) as output:

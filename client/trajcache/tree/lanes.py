@@ -18,12 +18,13 @@ Place = tuple[int, int]  # a lane's position in the tree, and a step's position 
 _HOW: dict[str, How] = {"effect_receipt": "executed", "replay": "hit", "state_transaction": "files"}
 
 
-class Mark(Struct):
-    """A judgement: a verifier result, an outcome or a reward."""
+class Mark(Struct, omit_defaults=True):
+    """A judgement: a verifier result, an outcome or a reward. `output` is what a verifier printed."""
 
     kind: Literal["verifier", "outcome", "reward"]
     name: str
     value: str
+    output: str = ""
 
 
 class Cell(Struct, omit_defaults=True):
@@ -43,6 +44,7 @@ class Cell(Struct, omit_defaults=True):
     stdout: str = ""
     stderr: str = ""
     omitted_paths: int = 0
+    patches: dict[str, str] = {}
     marks: list[Mark] = []
     joins: Place | None = None
 
@@ -118,6 +120,8 @@ def read_tree(bundle: Bundle) -> Tree:
                     rollouts.rewards.get(current.node.node_id, [])
                 )
                 lane.cells.append(_cell(current, number, marks))
+            elif current.is_reply_alone:
+                lane.marks += _verdicts(current, judgements)
             others = following[current]
             onward = next((turn for turn in others if turn.node.kind != "branch"), None)
             here = (len(lanes), len(lane.cells) - 1)
@@ -130,7 +134,11 @@ def read_tree(bundle: Bundle) -> Tree:
 
 def _verdicts(turn: Turn, judgements: Judgements) -> list[Mark]:
     results = (judgements.verdicts.get(node.node_id) for node in turn.attached)
-    return [Mark("verifier", result.verifier, result.status) for result in results if result]
+    return [Mark("verifier", each.verifier, each.status, _printed(each.output)) for each in results if each]
+
+
+def _printed(output: Any) -> str:
+    return "".join(as_text(member(output, stream) or "") for stream in ("stdout", "stderr"))
 
 
 def _rewards(rewards: list[RewardRecord]) -> list[Mark]:
@@ -138,7 +146,8 @@ def _rewards(rewards: list[RewardRecord]) -> list[Mark]:
 
 
 def _amount(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else as_text(value)
+    """Never rounded, since 0.99996 must not read as 1."""
+    return repr(value).removesuffix(".0") if isinstance(value, float) else as_text(value)
 
 
 def _cell(turn: Turn, number: int, marks: list[Mark]) -> Cell:
@@ -157,6 +166,8 @@ def _cell(turn: Turn, number: int, marks: list[Mark]) -> Cell:
     )
     cell.message = "" if message == command else message
     cell.omitted_paths = pick(member(facts, "write_set"), "omitted_paths", int, 0)
+    for patch in pick(facts, "patches", list, []):
+        cell.patches[as_text(member(patch, "path"))] = as_text(member(patch, "hunks"))
     cell.state = (effect.state_after or "") if effect else ""
     cell.reason = "".join(pick(part.payload, "reason", str, "") for part in turn.parts)
     if 0 <= (took := pick(receipt, "duration_ns", int, -1)) < 1 << 63:

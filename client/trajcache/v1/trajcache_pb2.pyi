@@ -1827,6 +1827,69 @@ class DiffResponse(_message.Message):
 Global___DiffResponse: _TypeAlias = DiffResponse  # noqa: Y015
 
 @_typing.final
+class PatchRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OLD_TARGET_FIELD_NUMBER: _builtins.int
+    NEW_TARGET_FIELD_NUMBER: _builtins.int
+    FOLDER_FIELD_NUMBER: _builtins.int
+    EXCLUDE_FIELD_NUMBER: _builtins.int
+    TEXT_ONLY_FIELD_NUMBER: _builtins.int
+    old_target: _builtins.str
+    new_target: _builtins.str
+    folder: _builtins.bytes
+    """What the patch's paths are relative to. Empty means the git repository that holds the new target's working
+    directory, or else its workspace, or else that directory.
+    """
+    text_only: _builtins.bool
+    """Only name the binary files that differ. Git cannot apply such a patch."""
+    @_builtins.property
+    def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Globs to leave out, for a path or any name in it. `.git` is always left out."""
+
+    def __init__(
+        self,
+        *,
+        old_target: _builtins.str = ...,
+        new_target: _builtins.str = ...,
+        folder: _builtins.bytes = ...,
+        exclude: _abc.Iterable[_builtins.bytes] | None = ...,
+        text_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclude", b"exclude", "folder", b"folder", "new_target", b"new_target", "old_target", b"old_target", "text_only", b"text_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PatchRequest: _TypeAlias = PatchRequest  # noqa: Y015
+
+@_typing.final
+class PatchResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In the last response: what the patch leaves out."""
+
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "notes", b"notes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PatchResponse: _TypeAlias = PatchResponse  # noqa: Y015
+
+@_typing.final
 class ExportRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1835,6 +1898,7 @@ class ExportRequest(_message.Message):
     TREE_FIELD_NUMBER: _builtins.int
     RIGHTS_FIELD_NUMBER: _builtins.int
     RECONSTRUCT_VIEWS_FIELD_NUMBER: _builtins.int
+    PATCHES_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     target: _builtins.str
@@ -1845,6 +1909,8 @@ class ExportRequest(_message.Message):
     """
     reconstruct_views: _builtins.bool
     """Train on steps whose State View was not recorded, with the view labelled as reconstructed."""
+    patches: _builtins.bool
+    """For a Bundle: add the lines that each step changed in text files, masked as output is."""
     job: _builtins.str
     """In place of `target`: every rollout of a job, of a task, or of both. NAME stands for the one job NAME/ID."""
     task: _builtins.str
@@ -1862,12 +1928,13 @@ class ExportRequest(_message.Message):
         tree: _builtins.bool = ...,
         rights: _abc.Iterable[_builtins.str] | None = ...,
         reconstruct_views: _builtins.bool = ...,
+        patches: _builtins.bool = ...,
         job: _builtins.str = ...,
         task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "job", b"job", "reconstruct_views", b"reconstruct_views", "rights", b"rights", "target", b"target", "task", b"task", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "job", b"job", "patches", b"patches", "reconstruct_views", b"reconstruct_views", "rights", b"rights", "target", b"target", "task", b"task", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2064,18 +2131,22 @@ class LogRequest(_message.Message):
 
     BRANCH_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
     branch: _builtins.str
     output: _builtins.bool
     """Send each step's output too."""
+    last: _builtins.int
+    """Send only this many steps from the end. 0 means all."""
     def __init__(
         self,
         *,
         branch: _builtins.str = ...,
         output: _builtins.bool = ...,
+        last: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "output", b"output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "last", b"last", "output", b"output"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -130,6 +130,11 @@ class TrajCacheServiceStub(object):
                 request_serializer=trajcache_dot_v1_dot_trajcache__pb2.DiffRequest.SerializeToString,
                 response_deserializer=trajcache_dot_v1_dot_trajcache__pb2.DiffResponse.FromString,
                 _registered_method=True)
+        self.Patch = channel.unary_stream(
+                '/trajcache.v1.TrajCacheService/Patch',
+                request_serializer=trajcache_dot_v1_dot_trajcache__pb2.PatchRequest.SerializeToString,
+                response_deserializer=trajcache_dot_v1_dot_trajcache__pb2.PatchResponse.FromString,
+                _registered_method=True)
         self.Export = channel.unary_stream(
                 '/trajcache.v1.TrajCacheService/Export',
                 request_serializer=trajcache_dot_v1_dot_trajcache__pb2.ExportRequest.SerializeToString,
@@ -335,6 +340,13 @@ class TrajCacheServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Patch(self, request, context):
+        """The same for one folder, as a patch that `git apply` takes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Export(self, request, context):
         """A target as one file, in pieces.
         """
@@ -516,6 +528,11 @@ def add_TrajCacheServiceServicer_to_server(servicer, server):
                     servicer.Diff,
                     request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.DiffRequest.FromString,
                     response_serializer=trajcache_dot_v1_dot_trajcache__pb2.DiffResponse.SerializeToString,
+            ),
+            'Patch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Patch,
+                    request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.PatchRequest.FromString,
+                    response_serializer=trajcache_dot_v1_dot_trajcache__pb2.PatchResponse.SerializeToString,
             ),
             'Export': grpc.unary_stream_rpc_method_handler(
                     servicer.Export,
@@ -1092,6 +1109,33 @@ class TrajCacheService(object):
             '/trajcache.v1.TrajCacheService/Diff',
             trajcache_dot_v1_dot_trajcache__pb2.DiffRequest.SerializeToString,
             trajcache_dot_v1_dot_trajcache__pb2.DiffResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Patch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/trajcache.v1.TrajCacheService/Patch',
+            trajcache_dot_v1_dot_trajcache__pb2.PatchRequest.SerializeToString,
+            trajcache_dot_v1_dot_trajcache__pb2.PatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -28,12 +28,13 @@ class Exporter:
         *,
         tree: bool,
         reconstruct_views: bool,
+        patches: bool,
         left_out: bundle.LeftOut,
     ) -> Iterator[bytes]:
         """Nothing is sent while a Bundle is built, so `is_wanted` is how that learns of a caller who has gone."""
         granted, history = bundle.Rights.default_and(rights), self._read_history(is_wanted)
         # Comparing each step's two trees is most of the work, and transcripts drop what it finds.
-        build = partial(bundle.build, rights=granted, write_sets=format not in LINE_FORMATS)
+        build = partial(bundle.build, rights=granted, write_sets=format not in LINE_FORMATS, patches=patches)
         if isinstance(target, str):
             selection = self._select(history, target, tree)
             if self._catch_up(part.branch for part in selection.parts if part.until == part.branch.length):

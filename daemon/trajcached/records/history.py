@@ -1,16 +1,19 @@
 """The store, as the Bundle library reads it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 
 from msgspec.structs import replace
 
 from trajcache.actions import Action
-from trajcache.bundle.source import Change
+from trajcache.bundle.source import Change, Edit
 from trajcache.errors import Damaged, NotFound, Unavailable
 from trajcache.history import BranchRecord, Execution, Output, Step
 from trajcache.names import BranchId, StateId
 from trajcache.records import Record
+from trajcache.text.hunks import is_text
 from trajcached.base import clock
 from trajcached.cache.calls import Calls
 from trajcached.cache.index import Index
@@ -20,8 +23,13 @@ from trajcached.records.book import RecordBook
 from trajcached.tables.branches import Branch, Branches
 from trajcached.tables.graph import Graph
 from trajcached.tables.jobs import Membership
-from trajfs import diff, entropy
+from trajfs import blobs, diff, entropy
+from trajfs.git_patch import is_gits_own
+from trajfs.objects import Blob
 from trajfs.store import Store
+
+# A step that installs a package changes thousands of files, which nobody reads.
+_MOST_EDITS, _MOST_EDIT_BYTES, _MOST_CANDIDATES = 50, 2 << 20, 10_000
 
 
 class StoredHistory:
@@ -82,6 +90,12 @@ class StoredHistory:
     def changes(self, before: StateId, after: StateId) -> list[Change] | None:
         return self._changes(before, after)
 
+    def edits(self, before: StateId, after: StateId) -> list[Edit]:
+        self._check_wanted()
+        with suppress(NotFound, Damaged, Unavailable):
+            return list(islice(self._edits(before, after), _MOST_EDITS))
+        return []
+
     def records(self, branch: BranchId) -> Iterator[Record]:
         self._check_wanted()
         return self._book.of(branch)
@@ -120,6 +134,21 @@ class StoredHistory:
     def _check_wanted(self) -> None:
         if not self._is_wanted():
             raise Unavailable("the caller has gone")
+
+    def _edits(self, before: StateId, after: StateId) -> Iterator[Edit]:
+        old, new = self._state(before), self._state(after)
+        changes = diff.changes(self._store, old.tree.root, new.tree.root)
+        files = islice((each for each in changes if not is_gits_own(each.path)), _MOST_CANDIDATES)
+        room, cwd = _MOST_EDIT_BYTES, new.locate(b"")
+        # What is in the working directory comes first, and an edit before a new file.
+        for change in sorted(files, key=lambda each: (not each.path.startswith(cwd), each.old is None)):
+            sides = [(entry and entry.blob) or Blob() for entry in (change.old, change.new)]
+            size = sides[0].size + sides[1].size
+            if sides[0] != sides[1] and size <= room and is_text(blobs.read(self._store, sides[1], 0, 512)):
+                room -= size
+                texts = [blobs.read(self._store, side) for side in sides]
+                if all(map(is_text, texts)):
+                    yield Edit(b"/" + change.path, *texts)
 
     def _compare(self, before: StateId, after: StateId) -> list[Change] | None:
         try:

@@ -47,7 +47,8 @@ class CatalogCalls(CallGroup):
     def Log(self, request: pb.LogRequest, context: grpc.ServicerContext) -> Iterator[pb.LogResponse]:
         point = self.parts.branches.point(*self.parts.targets.step(request.branch))
         assert point.parent is not None
-        steps = self.parts.branches.history(point.parent.record, last=point.index)
+        after = max(0, point.index - request.last) if request.last else 0
+        steps = self.parts.branches.history(point.parent.record, after, point.index)
         for entries in in_batches(self._log_entry(step, request.output) for step in steps):
             yield pb.LogResponse(entries=entries)
 

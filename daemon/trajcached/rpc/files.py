@@ -22,6 +22,7 @@ from trajcached.rpc.bridge import Emit
 from trajcached.rpc.messages import CallGroup, host_path, in_batches, taken_result, to_the_last
 from trajcached.tables.jobs import Membership
 from trajfs import blobs, diff, exporting, trees
+from trajfs.git_patch import Patch
 from trajfs.objects import Entry
 from trajfs.state import State
 
@@ -129,12 +130,30 @@ class FileCalls(CallGroup):
             for batch in in_batches(changes):
                 yield pb.DiffResponse(changes=batch)
 
+    def Patch(self, request: pb.PatchRequest, context: grpc.ServicerContext) -> Iterator[pb.PatchResponse]:
+        with (
+            self._readable(request.old_target, context) as old,
+            self._readable(request.new_target, context) as new,
+        ):
+            patch = Patch(
+                self.parts.store,
+                old,
+                new,
+                request.folder,
+                exclude=request.exclude,
+                binary=not request.text_only,
+            )
+            yield from (pb.PatchResponse(data=piece) for piece in _even_pieces(patch))
+            yield pb.PatchResponse(notes=patch.notes())
+
     def Export(self, request: pb.ExportRequest, context: grpc.ServicerContext) -> Iterator[pb.ExportResponse]:
         store, chosen, left_out = self.parts.store, Membership(request.job, request.task), LeftOut()
         if chosen and (request.target or request.format not in _HISTORY_FORMATS):
             raise InvalidInput(
                 "a job or a task takes the place of a target, in bundle, episode, atif or chat"
             )
+        if request.patches and request.format != pb.EXPORT_FORMAT_BUNDLE:
+            raise InvalidInput("only a bundle holds patches; `trajctl diff -p` prints one")
         with ExitStack() as cleanup:
             match request.format:
                 case pb.EXPORT_FORMAT_UNSPECIFIED | pb.EXPORT_FORMAT_TAR | pb.EXPORT_FORMAT_OCI:
@@ -155,13 +174,12 @@ class FileCalls(CallGroup):
                         context.is_active,
                         tree=request.tree,
                         reconstruct_views=request.reconstruct_views,
+                        patches=request.patches,
                         left_out=left_out,
                     )
                 case _:
                     raise InvalidInput(f"{request.format} is not an export format")
-            for piece in pieces:
-                for at in range(0, len(piece), 2 * wire.PIECE_BYTES):
-                    yield pb.ExportResponse(data=piece[at : at + 2 * wire.PIECE_BYTES])
+            yield from (pb.ExportResponse(data=piece) for piece in _even_pieces(pieces))
         if notes := left_out.notes():
             yield pb.ExportResponse(notes=notes)
 
@@ -194,6 +212,19 @@ class FileCalls(CallGroup):
         if file.tell() + len(data) > (most := self.parts.config.limits.written_bytes):
             raise LimitExceeded(f"the upload is larger than limits.written_bytes, which is {most}")
         file.write(data)
+
+
+def _even_pieces(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes in pieces that fit a response, with short ones joined."""
+    waiting: list[bytes] = []
+    size, most = 0, 2 * wire.PIECE_BYTES
+    for piece in pieces:
+        waiting.append(piece)
+        if (size := size + len(piece)) >= wire.PIECE_BYTES // 16:
+            joined, waiting, size = b"".join(waiting), [], 0
+            yield from (joined[at : at + most] for at in range(0, len(joined), most))
+    if size:
+        yield b"".join(waiting)
 
 
 def _now_and_then(emit: Emit) -> Callable[[int, int], None]:

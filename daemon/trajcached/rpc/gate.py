@@ -14,13 +14,13 @@ Handler = Any
 OPEN_CALLS = {
     "trajcache.v1.TrajCacheService": (
         "Import Name Lookup BatchLookup Realize Branch Exec Step Pipe Release PutFiles GetFiles Diff Export "
-        "Interrupt Checkpoint "
+        "Interrupt Patch Checkpoint "
         "Describe Log ListBranches ListJobs Tag ListTags GetTools Verify Quarantine Watch"
     ),
     "trajcache.v1.ProcessService": "Start Forward",
     "trajcache.v1.RecordService": "AddRecord RunVerifier ListRecords",
     "trajcache.v1.SpaceService": "Usage Pin ListPins",
-    "trajcache.v1.AdminService": "Stats",
+    "trajcache.v1.AdminService": "Stats RolloutStats",
     "trajcache.v1.FleetService": "Pull GetKey AttachMemory ReadMemory",
     "grpc.health.v1.Health": "Check Watch",
     "grpc.reflection.v1alpha.ServerReflection": "ServerReflectionInfo",

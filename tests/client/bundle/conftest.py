@@ -1,6 +1,7 @@
 import pytest
 
-from tests.client.bundle.histories import Judged, Past
+from tests.client.bundle.histories import HOSTILE, Judged, Past
+from trajcache.records import Decision, Outcome, Reward
 
 
 @pytest.fixture
@@ -11,3 +12,13 @@ def past():
 @pytest.fixture
 def judged():
     return Judged()
+
+
+@pytest.fixture
+def hostile(past):
+    branch = past.fork()
+    past.step(branch, HOSTILE, HOSTILE.encode() + b"\xff", {HOSTILE.encode(): HOSTILE}, err=HOSTILE.encode())
+    past.add(branch, Decision(message=HOSTILE + "."))
+    outcome = past.add(branch, Outcome(HOSTILE, "agent"))
+    past.add(branch, Reward(HOSTILE, "1", HOSTILE, (outcome,), signal_type="label"))
+    return past.family(branch, patches=True)

@@ -9,12 +9,17 @@ from msgspec.structs import replace
 
 from trajcache import bundle as bundles
 from trajcache.actions import Action
+from trajcache.bundle.source import Edit
 from trajcache.history import BranchRecord, Execution, Output, Step
 from trajcache.names import BranchId, StateId
 from trajcache.records import Binding, Decision, Outcome, Record, Reward, VerifierResult, VerifierRun
 
 START_NS = 1_800_000_000 * 10**9
 TRAIN = bundles.Rights.default_and(["training"])
+HOSTILE = (
+    "</script><script>document.title='taken'</script><img src=x onerror=\"document.title='taken'\">"
+    "<!-- {script} \x1b[2J\x9b\u202e"
+)
 
 
 def hex_of(seed, digits):
@@ -97,8 +102,8 @@ class Past:
     def of(self, branch, rights=None, until=None):
         return bundles.build(self, bundles.select_branch(self, branch, until), rights)
 
-    def family(self, branch, rights=None):
-        return bundles.build(self, bundles.select_family(self, branch), rights)
+    def family(self, branch, rights=None, **options):
+        return bundles.build(self, bundles.select_family(self, branch), rights, **options)
 
     def branches(self):
         return self.known.values()
@@ -121,6 +126,11 @@ class Past:
             return None
         differing = sorted(path for path in old | new if old.get(path) != new.get(path))
         return [("added" if p not in old else "modified" if p in new else "removed", p) for p in differing]
+
+    def edits(self, before, after):
+        old, new = self.files[before], self.files[after]
+        paths = [path for _, path in self.changes(before, after)]
+        return [Edit(path, old.get(path, "").encode(), new.get(path, "").encode()) for path in paths]
 
     def records(self, branch):
         return [record for record in self.filed.values() if record.branch == branch]
