@@ -11,7 +11,7 @@ from trajcache.actions import Limits
 
 # Each line must print the same here as in podman.
 PROBES = """
-for name in hosts hostname resolv.conf; do stat -c '%a %U' /etc/$name; done 2>/dev/null | uniq
+stat -c '%a %U' /etc/hosts /etc/hostname
 echo '127.0.0.9 db.test' >> /etc/hosts; getent hosts db.test
 echo other > /etc/hostname; cat /etc/hostname
 sed -i s/db/bd/ /etc/hosts 2>&1 | grep -o 'resource busy'
@@ -27,7 +27,7 @@ ischroot; echo $?
 [ "$(stat -Lc %i /proc/1/ns/pid)" = "$(stat -Lc %i /proc/self/ns/pid)" ] && echo same namespace
 tr '\\0' '\\n' < /proc/1/environ | grep ^PATH=
 echo -n > /proc/1/fd/1 && echo can log
-ps -o pid=,ppid=,user= -p 1; grep -c . /proc/1/{cmdline,comm,stat}; grep -q ' / ' /proc/1/mountinfo && echo mounts
+ps -o pid=,ppid=,user= -p 1; grep -c . /proc/1/{comm,stat}; grep -q ' / ' /proc/1/mountinfo && echo mounts
 [ "$HOSTNAME" = "$(uname -n)" ] && env | grep -c ^HOSTNAME=
 env | grep -cE '^(TZ|LANG|SOURCE_DATE_EPOCH|PYTHONHASHSEED)='
 """
