@@ -193,10 +193,11 @@ def test_all_orders_of_commuting_calls_execute_once(served, state):
 
 
 def test_the_manuals_examples_work(served):
-    amended, counting = (
+    amended, counting, timed = (
         Toolbox.from_json(text.encode(), "page") for text in blocks("annotations.md", "json")
     )
     assert "write_file" in amended.claims.commuting
+    assert timed.resolve(call("sh", command="make")).volatile.mask(b"Build took 3 s") == b"Build took "
     assert counting.resolve(call("count", text="a")).argv[-2:] == (b"a", b"README.md")
     recipe = json.loads(blocks("recipes.md", "json")[0]) | {"base": str(CHECKOUT / "examples" / "project")}
     client = served.client()

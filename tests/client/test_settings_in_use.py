@@ -25,16 +25,14 @@ def tools(tmp_path):
     return path
 
 
-def test_annotations_start_a_daemon_and_an_edit_is_noticed(own, tmp_path):
+def test_annotations_start_a_daemon_that_follows_an_edit_and_refuses_another_file(own, tools, tmp_path):
     examples = shutil.copytree(CHECKOUT / "examples", tmp_path / "examples", ignore=lambda *_: ["node"])
     option = ("--annotations", "examples/agent-tools.json")
     said = own(*option, "run", "examples/setup.json", "--twice", cwd=tmp_path).stderr
     assert b"run 1: executed" in said and b"run 2: hit" in said and b"speedup: " in said
-    (examples / "agent-tools.json").write_text(json.dumps(TOOLS))
-    line = own.refuses("tag", *option, cwd=tmp_path)
-    assert "other annotations" in line and "agent-tools.json" in line and "trajctl shutdown" in line
-    assert b"greet" not in own("annotations").stdout
-    own(*option, "shutdown", cwd=tmp_path)
+    line = own.refuses("tag", "--annotations", tools)
+    assert "other annotations" in line and tools.name in line and "trajctl shutdown" in line
+    shutil.copy(tools, examples / "agent-tools.json")
     assert b"greet" in own(*option, "annotations", cwd=tmp_path).stdout
 
 
@@ -57,10 +55,11 @@ def test_a_daemon_started_by_hand_is_asked_for_its_tools(start_daemon, tools, mo
     daemon.trajctl("tag", env=env)
     monkeypatch.setenv("TRAJCACHE_ANNOTATIONS", str(tools))
     assert (at_work := daemon.client()).tags() == {}
-    tools.write_text(json.dumps(TOOLS).replace("hello", "hi"))
+    (other := tools.with_name("other.json")).write_text(json.dumps(TOOLS).replace("hello", "hi"))
+    monkeypatch.setenv("TRAJCACHE_ANNOTATIONS", str(other))
     with Client(daemon.address) as late, pytest.raises(Refused, match="other annotations"):
         late.tags()
-    daemon.restart()
+    shutil.copy(other, tools)
     assert at_work.tags() == daemon.client().tags() == {}
 
 

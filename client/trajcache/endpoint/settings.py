@@ -1,7 +1,7 @@
 """Whether a running daemon has the settings that this process's variables ask for.
 
-A daemon reads its settings once. A client that starts one leaves their digests in the store, so that later
-clients can compare without a call. Of any other daemon, only the tools are compared.
+A daemon reads its settings once, apart from its tools. A client that starts one leaves their digests in the store, so
+that later clients can compare without a call. Of any other daemon, only the tools are compared.
 """
 
 import os

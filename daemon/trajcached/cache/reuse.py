@@ -267,7 +267,7 @@ def judge(
             return _LAPSED
         return Judgement("plain", "it is a plain command, and one run is recorded", variant)
     if policy == "safe" and not variant.plain_runs:
-        return Judgement("not plain", "no run of it is recorded as that of a plain command", runs_needed=1)
+        return Judgement("not plain", "its recorded run was not that of a plain command, or it wrote files")
     if policy != "deterministic" and (miss := _why_agreement_is_no_proof(variant, volatile)):
         return miss
     if variant.confirmed_day == now_ns // DAY_NS:
@@ -297,14 +297,14 @@ def _why_agreement_is_no_proof(variant: Variant, volatile: bytes) -> Judgement |
     return _PATTERNS_CHANGED if variant.volatile not in (b"", volatile) else None
 
 
-def doubt_about(signs: Signs, exit_code: int, duration_ns: int, cpu_ns: int | None) -> Doubt:
-    """Whether a run's outcome may owe more to time than to its state. Another runtime gives no `cpu_ns`."""
+def doubt_about(signs: Signs, exit_code: int, duration_ns: int, busy_ns: int | None) -> Doubt:
+    """Whether a run's outcome may owe more to time than to its state. Another runtime gives no `busy_ns`."""
     if exit_code == _TIMED_OUT_EXIT_CODE or duration_ns >= signs.timer_seconds * SECOND_NS:
         return "timer"
-    if cpu_ns is None:
+    if busy_ns is None:
         return "waited" if signs.sleeps else ""
     unnoticed_ns = 0 if signs.sleeps else _LONGEST_UNNOTICED_WAIT_NS
-    return "waited" if duration_ns - cpu_ns > max(cpu_ns, unnoticed_ns) else ""
+    return "waited" if duration_ns - busy_ns > max(busy_ns, unnoticed_ns) else ""
 
 
 def could_be_reused(policy: Policy, plain: Plainness, miss: Judgement, doubt: Doubt, networked: bool) -> bool:

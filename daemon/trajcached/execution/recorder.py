@@ -102,8 +102,8 @@ class Recorder:
         )
         if snapshot.carried and snapshot.carried.volatile.size:
             not_recorded = not_recorded or _LEFT_VOLATILE_FILES
-        cpu_ns = None if call.runtime else finish.cpu_ns
-        doubt = reuse.doubt_about(call.invocation.signs, finish.exit_code, ran.duration_ns, cpu_ns)
+        busy_ns = None if call.runtime else finish.cpu_ns + finish.stalled_ns
+        doubt = reuse.doubt_about(call.invocation.signs, finish.exit_code, ran.duration_ns, busy_ns)
         return _Flaws(not_recorded, doubt)
 
     @contextmanager

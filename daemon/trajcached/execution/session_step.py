@@ -116,6 +116,7 @@ def _after(opening: Finish, finish: Finish) -> Finish:
         finish,
         networked=opening.networked or finish.networked,
         cpu_ns=opening.cpu_ns + finish.cpu_ns,
+        stalled_ns=opening.stalled_ns + finish.stalled_ns,
         cap_reached=opening.cap_reached or finish.cap_reached,
         disturbed=opening.disturbed or finish.disturbed,
     )

@@ -396,4 +396,6 @@ def _finish(report: dict[str, Any], imposed: Ending | None, reached: Cap) -> Fin
     elif not imposed and reached == "memory" and exit_code == KILLED:
         ending = "memory"
     facts = (report["networked"], report["processes_left"], report["cpu_ns"])
-    return Finish(exit_code, ending, *facts, reached, report["disturbed"], report["last_pid"])
+    return Finish(
+        exit_code, ending, *facts, reached, report["disturbed"], report["last_pid"], report["stalled_ns"]
+    )

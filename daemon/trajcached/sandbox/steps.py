@@ -77,6 +77,8 @@ class Finish(Struct, frozen=True):
     cap_reached: Cap = ""
     disturbed: str = ""
     last_pid: int = 0
+    # An estimate of how long it stood by for the filesystem or for a processor, which is no wait of its own.
+    stalled_ns: int = 0
 
 
 def exit_code_of(reported: int, imposed: Ending | None) -> int:

@@ -86,6 +86,12 @@ def test_runs_on_mounts_with_different_pasts_can_diverge(client):
     assert "have differed" in client.sh(state, "./roll", reuse="confirmed").reason
 
 
+def test_work_that_the_fuse_driver_does_for_a_step_is_no_wait(shared_daemons):
+    client = shared_daemons("fuse").client()
+    base = workspace(client)
+    assert thrice(lambda: client.sh(base, "seq 2500 | xargs touch", reuse="confirmed"))[2].status == HIT
+
+
 def test_a_timer_that_did_not_go_off_is_no_obstacle(client):
     base = workspace(client)
     assert thrice(lambda: client.sh(base, "timeout -k 0.001 5m touch f", reuse="confirmed"))[2].status == HIT
@@ -156,8 +162,7 @@ def test_real_pytest_is_confirmed(client, tmp_path):
     base = client.import_path(tmp_path)
     results = thrice(lambda: client.sh(base, "python3 -m pytest -q test_it.py", reuse="confirmed"))
     assert b"1 failed, 1 passed in" in results[0].stdout
-    # A machine that is busy enough makes any step wait.
-    assert results[2].status == HIT or "waiting" in results[2].reason
+    assert statuses(results) == [RAN, RAN, HIT]
 
 
 def test_annotations_reload_and_new_patterns_keep_what_first_recorded(start_daemon):

@@ -11,6 +11,9 @@ KILLED = 137
 # How long a process may outlive its command and not count as left: when it sleeps, and when it is at work.
 _IDLE_GRACE_SECONDS, _BUSY_GRACE_SECONDS = 0.05, 0.3
 
+# About what a process loses each time that it gives up the processor, and each time that it is made to.
+_FUSE_REQUEST_NS, _TIME_SLICE_NS = 200_000, 3_000_000
+
 
 class Job:
     """The daemon hears of it through the pipe `reports`, and lets go by closing the other end.
@@ -24,7 +27,7 @@ class Job:
         self.leader = 0
         self.is_alone = False  # every process in the sandbox stems from this job
         self.exit_code: int | None = None
-        self.cpu_ns = 0
+        self.cpu_ns = self.stalled_ns = 0
         self.stopping = self.reported = False
         self.facts: dict[str, Any] = {"refusal": "", "fault": False, "cap_reached": "", "disturbed": ""}
         self._packets = traffic.sent()
@@ -35,6 +38,7 @@ class Job:
 
     def count(self, usage: resource.struct_rusage) -> None:
         self.cpu_ns += int((usage.ru_utime + usage.ru_stime) * 1e9)
+        self.stalled_ns += usage.ru_nvcsw * _FUSE_REQUEST_NS + usage.ru_nivcsw * _TIME_SLICE_NS
 
     def stop(self) -> None:
         self.stopping, self.reported = True, False
@@ -66,6 +70,7 @@ class Job:
             "networked": traffic.left_since(self._packets),
             "processes_left": processes_left,
             "cpu_ns": self.cpu_ns,
+            "stalled_ns": self.stalled_ns,
             "last_pid": processes.last_pid(),
         }
         try:
