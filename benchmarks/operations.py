@@ -166,6 +166,10 @@ OPERATIONS = [
     Operation("tree, as a page", "steps", "tree {s.long} --html out"),
 
     Operation("stats", FLAT, "stats", lambda s, x: s.client.admin.stats(), "Stats"),
+    Operation("stats, a task", "steps", "stats --task long", lambda s, x: s.client.admin.rollout_stats(task="long"),
+              "RolloutStats", lambda s, x: {"task": "long"}),
+    Operation("stats, a span", "branches", "stats --since 1d", lambda s, x: s.client.admin.rollout_stats(),
+              "RolloutStats"),
     Operation("du", "the store", "du", lambda s, x: s.client.space.usage(survey=True),
               "Usage", lambda s, x: {"survey": True}),
     Operation("du, a state", "the state", "du tree", lambda s, x: s.client.space.holders("tree"),

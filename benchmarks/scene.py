@@ -41,7 +41,7 @@ class Scene:
         self.recipe = {"base": "tree", "reuse": "first", "steps": [{"argv": each} for each in self.argvs]}
         (self.folder / "recipe.json").write_text(json.dumps(self.recipe))
         self.name = client.realize(self.recipe).name
-        [branch] = client.branch("tree")
+        [branch] = client.branch("tree", task="long")
         self.long = branch.id
         for number, argv in enumerate(self.argvs):
             client.tag(f"step-{number}", client.space.pin(branch.exec(argv, reuse="first").state))

@@ -2,27 +2,72 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import click
 
+from trajcache.cli.actions import job_options
 from trajcache.cli.frame import Session, command, group
 from trajcache.cli.installing import Service
-from trajcache.client.services.admin import Admin, Stats
-from trajcache.text.display import seconds_text, size_text
+from trajcache.client.services.admin import Admin, RolloutStats, Stats
+from trajcache.errors import InvalidInput
+from trajcache.text.display import counted, seconds_text, size_text
+from trajcache.text.quantities import parse_duration
+
+
+def _moment_option(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    # A bare number might be a year, or seconds since 1970.
+    with suppress(InvalidInput, OverflowError):
+        if text.strip()[-1:].isalpha():
+            return datetime.now(UTC) - timedelta(seconds=parse_duration(text.removesuffix("ago")))
+    raise click.BadParameter(
+        f'{text[:60]!r} is neither a time, such as "2027-01-31 09:00", nor an age, such as "2h"'
+    )
 
 
 @command()
-def stats(session: Session) -> None:
+@job_options
+@click.option(
+    "--since", metavar="WHEN", callback=_moment_option, help="From this time, or this long ago: 2h."
+)
+@click.option("--until", metavar="WHEN", callback=_moment_option, help="Up to this time, or this long ago.")
+def stats(session: Session, job: str, task: str, since: datetime | None, until: datetime | None) -> None:
     """Show hits, misses by reason, time saved, divergences, load, disk and latencies.
 
     Counts cover the store's whole life. Latencies are the time inside the daemon, since it started.
+    With a job, a task or a span of time, show what those rollouts ran and were spared.
 
     Examples:
       trajctl stats
-      trajctl stats --json
+      trajctl stats --job nightly --task django-11099
+      trajctl stats --since 2h --json
     """
-    found = Admin(session.connection).stats()
-    session.table(found, _rows(found))
+    admin = Admin(session.connection)
+    if job or task or since or until:
+        chosen = admin.rollout_stats(job=job, task=task, since=since, until=until)
+        session.table(chosen, _rollout_rows(chosen))
+    else:
+        found = admin.stats()
+        session.table(found, _rows(found))
+
+
+def _rollout_rows(found: RolloutStats) -> Iterator[tuple[str, str]]:
+    yield "rollouts", f"{found.rollouts:,}"
+    yield "steps", f"{found.steps:,}"
+    for name, work, verb in (
+        ("executed", found.executed, "taking"),
+        ("hits", found.hits, "saving"),
+        ("set-up skipped", found.setup_skipped, "saving"),
+        ("inherited by forks", found.inherited, "saving"),
+    ):
+        yield name, f"{counted(work.steps, 'step')}, {verb} {_long_time_text(work.seconds)}"
+    yield "time saved", _long_time_text(found.saved_seconds)
+    yield from (("not complete", why) for why in found.incomplete)
 
 
 def _rows(found: Stats) -> Iterator[tuple[str, str]]:

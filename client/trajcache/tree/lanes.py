@@ -74,7 +74,7 @@ class Tree(Struct):
         )
         facts = [counted(len(self.lanes), "branch"), counted(len(cells), "step")]
         if ran or hits:
-            facts += [f"{len(ran)} executed in {duration(sum(ran))}"]
+            facts += [f"{len(ran):,} executed in {duration(sum(ran))}"]
             facts += [f"{counted(len(hits), 'hit')} saved {duration(sum(hits))}"]
         return " · ".join([*facts, self.completeness])
 

@@ -241,3 +241,111 @@ class Latency(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Latency: _TypeAlias = Latency  # noqa: Y015
+
+@_typing.final
+class RolloutStatsRequest(_message.Message):
+    """Each field narrows the choice. Throwaway branches never count."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    SINCE_NS_FIELD_NUMBER: _builtins.int
+    UNTIL_NS_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    """As in ExportRequest."""
+    task: _builtins.str
+    since_ns: _builtins.int
+    """Since 1970. A step counts where it ended, and a rollout with what it skipped where it began."""
+    until_ns: _builtins.int
+    """The first moment that is left out."""
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        task: _builtins.str = ...,
+        since_ns: _builtins.int = ...,
+        until_ns: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_until_ns", b"_until_ns", "until_ns", b"until_ns"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_until_ns", b"_until_ns", "job", b"job", "since_ns", b"since_ns", "task", b"task", "until_ns", b"until_ns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__until_ns: _TypeAlias = _typing.Literal["until_ns"]  # noqa: Y015
+    _WhichOneofArgType__until_ns: _TypeAlias = _typing.Literal["_until_ns", b"_until_ns"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__until_ns) -> _WhichOneofReturnType__until_ns | None: ...
+
+Global___RolloutStatsRequest: _TypeAlias = RolloutStatsRequest  # noqa: Y015
+
+@_typing.final
+class Work(_message.Message):
+    """Some steps, and how long they took when they ran."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        steps: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Work: _TypeAlias = Work  # noqa: Y015
+
+@_typing.final
+class RolloutStatsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLLOUTS_FIELD_NUMBER: _builtins.int
+    EXECUTED_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    SETUP_SKIPPED_FIELD_NUMBER: _builtins.int
+    INHERITED_FIELD_NUMBER: _builtins.int
+    INCOMPLETE_FIELD_NUMBER: _builtins.int
+    rollouts: _builtins.int
+    @_builtins.property
+    def executed(self) -> Global___Work:
+        """The rollouts' own commands that ran."""
+
+    @_builtins.property
+    def hits(self) -> Global___Work:
+        """Those that were reused."""
+
+    @_builtins.property
+    def setup_skipped(self) -> Global___Work:
+        """The steps that made each rollout's starting state, except for the first rollout to start there."""
+
+    @_builtins.property
+    def inherited(self) -> Global___Work:
+        """The steps that each fork inherited, except for one that takes over where its parent stopped."""
+
+    @_builtins.property
+    def incomplete(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Why the counts may be too low. Empty if they are complete."""
+
+    def __init__(
+        self,
+        *,
+        rollouts: _builtins.int = ...,
+        executed: Global___Work | None = ...,
+        hits: Global___Work | None = ...,
+        setup_skipped: Global___Work | None = ...,
+        inherited: Global___Work | None = ...,
+        incomplete: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["executed", b"executed", "hits", b"hits", "inherited", b"inherited", "setup_skipped", b"setup_skipped"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["executed", b"executed", "hits", b"hits", "incomplete", b"incomplete", "inherited", b"inherited", "rollouts", b"rollouts", "setup_skipped", b"setup_skipped"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RolloutStatsResponse: _TypeAlias = RolloutStatsResponse  # noqa: Y015

@@ -40,6 +40,11 @@ class AdminServiceStub(object):
                 request_serializer=trajcache_dot_v1_dot_admin__pb2.StatsRequest.SerializeToString,
                 response_deserializer=trajcache_dot_v1_dot_admin__pb2.StatsResponse.FromString,
                 _registered_method=True)
+        self.RolloutStats = channel.unary_unary(
+                '/trajcache.v1.AdminService/RolloutStats',
+                request_serializer=trajcache_dot_v1_dot_admin__pb2.RolloutStatsRequest.SerializeToString,
+                response_deserializer=trajcache_dot_v1_dot_admin__pb2.RolloutStatsResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -53,6 +58,14 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RolloutStats(self, request, context):
+        """What the rollouts of a job, a task or a span of time ran and were spared. It reads their histories.
+        NOT_FOUND if no branch has ever had the job and task.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +73,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Stats,
                     request_deserializer=trajcache_dot_v1_dot_admin__pb2.StatsRequest.FromString,
                     response_serializer=trajcache_dot_v1_dot_admin__pb2.StatsResponse.SerializeToString,
+            ),
+            'RolloutStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.RolloutStats,
+                    request_deserializer=trajcache_dot_v1_dot_admin__pb2.RolloutStatsRequest.FromString,
+                    response_serializer=trajcache_dot_v1_dot_admin__pb2.RolloutStatsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +108,33 @@ class AdminService(object):
             '/trajcache.v1.AdminService/Stats',
             trajcache_dot_v1_dot_admin__pb2.StatsRequest.SerializeToString,
             trajcache_dot_v1_dot_admin__pb2.StatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RolloutStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trajcache.v1.AdminService/RolloutStats',
+            trajcache_dot_v1_dot_admin__pb2.RolloutStatsRequest.SerializeToString,
+            trajcache_dot_v1_dot_admin__pb2.RolloutStatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

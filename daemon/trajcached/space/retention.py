@@ -192,14 +192,19 @@ class Retention:
             else:
                 going.append(branch_id)
         whole_cohort = not staying and (others_go or unchanged is None)
+        ended: set[int] = set()
         for branch_id in going:
             if branch := family.rows.get(branch_id):
                 branches.save(change, replace(branch, forgotten=True))
             elif not whole_cohort:
                 continue
             self.deleted += 1
+            if (gone := branch or unchanged) and not gone.throwaway:
+                ended.add(gone.released_ns(self._now) or self._now)
             if branch_id in self._recorded:
                 db.records.forget(change, branch_id)
+        if ended:
+            branches.deletions.note(change, family.cohort.first.record, max(ended))
         if whole_cohort:
             branches.delete(change, family.cohort)
             for branch_id in family.rows:

@@ -16,6 +16,7 @@ from trajcache.hashing import Domain
 from trajcache.history import BranchRecord, Output, Step
 from trajcache.names import BranchId, StateId
 from trajcached.base import clock
+from trajcached.tables.deletions import Deletions
 from trajcached.tables.events import Events
 from trajcached.tables.jobs import NO_MEMBERSHIP, Jobs, Membership
 from trajcached.tables.ledger import Change, Ledger, Table, number_key
@@ -123,6 +124,7 @@ class Branches:
         # The number of the step at which a branch first took an action from a state.
         self.tried: Table[int] = ledger.table("tried", int)
         self.jobs = Jobs(ledger)
+        self.deletions = Deletions(ledger, self.cohorts)
 
     def find(self, branch_id: BranchId) -> Branch | None:
         key = branch_id.raw
@@ -209,6 +211,7 @@ class Branches:
         )
         cohort = replace(cohort, first=cohort.first.with_record(sequence=event.sequence))
         change.put(self.cohorts, cohort.first.cohort, cohort)
+        self.deletions.begin(change)
         if not cohort.first.throwaway:
             self.jobs.add(change, cohort.first.cohort, record)
         return cohort

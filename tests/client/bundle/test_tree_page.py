@@ -114,7 +114,7 @@ def test_search_ignores_colours_goes_to_the_word_and_matches_stand_out(browser, 
     for reward in "0", "0.9", "0":
         page.press("Enter")
         assert page.texts(".chosen .value") == [f"★ {reward}"] and page.readable("mark") == ["1 FAILED"]
-    assert set(page.each(".cell:not(.match)", "getComputedStyle(e).opacity")) == {"0.4"}
+    assert set(page.each(".cell:not(.match) code", "getComputedStyle(e).opacity")) == {"0.4"}
     ring = page.each(".match", "getComputedStyle(e).boxShadow")[0]
     ground = page.each("body", "getComputedStyle(e).backgroundColor")[0]
     assert abs(lightness(ring) - lightness(ground)) > 0.3 and (lightness(ground) < 0.2) == (scheme == "dark")
@@ -137,6 +137,7 @@ def test_a_rollout_with_no_step_of_its_own_can_be_the_best(browser, past):
     page = browser.open(page_of(past, trunk))
     page.press("b")
     assert page.texts("h2") == [f"{short(fork)} took no step"] and page.texts(".chosen .value") == ["★ 1"]
+    assert page.readable("aside pre") == ["why it failed"]
 
 
 def test_hostile_text_stays_text(browser, hostile):

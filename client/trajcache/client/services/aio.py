@@ -21,6 +21,7 @@ class AsyncAdmin:
         self.sync = sync
 
     stats = awaitable(Admin.stats)
+    rollout_stats = awaitable(Admin.rollout_stats)
 
 
 class AsyncSpace:
