@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable, Iterator
 
-from benchmarks import calls, filesystem, footprint, sessions, steps, wide
+from benchmarks import calls, checkpoints, filesystem, footprint, sessions, steps, wide
 from benchmarks.harness import Row
 
 USUAL: dict[str, Callable[[], Iterator[Row]]] = {
     "steps": steps.rows,
     "sessions": sessions.rows,
+    "checkpoints": checkpoints.rows,
     "calls": calls.rows,
     "tails": calls.tail_rows,
     "mounts": filesystem.mount_rows,

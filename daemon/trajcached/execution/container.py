@@ -235,8 +235,9 @@ class Container:
         self.private, self._carried, self.is_live = taken.private, taken.carried or self._carried, is_live
         if state.id != self.mount.settled.id:
             self._written_ns = time.time_ns()
-        if not is_live:
+        if self.secrets and not is_live:
             self.secrets = {}
+            self.close_sandbox()  # they passed through its keeper's memory, which a later checkpoint would hold
         return self.mount.settle(state.without_checkpoint)
 
     def end_processes(self) -> None:

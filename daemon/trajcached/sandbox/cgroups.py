@@ -34,15 +34,19 @@ class Group:
     def __init__(self, folders: dict[str, Path]) -> None:
         self.folders = folders
         self.can_freeze, self.can_cap_cpus = _UNIFIED in folders, "cpu" in folders
-        self._is_version_2 = folders["memory"] == folders.get(_UNIFIED)
+        self.can_cap = "memory" in folders
+        self._is_version_2 = folders.get("memory") == folders.get(_UNIFIED)
         self._caps = Caps()
         for folder in set(folders.values()):
             folder.mkdir(exist_ok=True)
+        self._counters: dict[Cap, tuple[str, bytes]] = {}
+        if not self.can_cap:
+            return
         swap = folders["memory"] / ("memory.swap.max" if self._is_version_2 else "memory.swappiness")
         if swap.exists():  # not in a kernel without swap accounting
             swap.write_text("0")
         memory_events = folders["memory"] / ("memory.events" if self._is_version_2 else "memory.oom_control")
-        self._counters: dict[Cap, tuple[str, bytes]] = {
+        self._counters = {
             "memory": (str(memory_events), b"oom_kill"),
             "processes": (str(folders["pids"] / "pids.events"), b"max"),
         }
@@ -154,7 +158,10 @@ class Groups:
     """
 
     def __init__(self, parents: dict[str, Path]) -> None:
-        self.version = 2 if parents["memory"] == parents.get(_UNIFIED) else 1
+        # Of the hierarchy that caps, if there is one.
+        self.version = (
+            None if "memory" not in parents else 2 if parents["memory"] == parents.get(_UNIFIED) else 1
+        )
         self._name = _PREFIX + secrets.token_hex(6)
         self._numbers = itertools.count()
         self._descriptors: list[int] = []
@@ -164,7 +171,7 @@ class Groups:
             try:
                 self._folders |= dict.fromkeys(controllers, self._take_over(parent))
             except OSError:
-                if set(controllers) & set(_NEEDED):
+                if set(controllers) & set(_NEEDED) or not self.version:
                     self.close()
                     raise
         if self.version == 2 and "cpu" not in _share_controllers(self._folders[_UNIFIED]):
@@ -178,6 +185,10 @@ class Groups:
                 return cls({name: own[name] for name in (*_NEEDED, *_WANTED) if name in own})
             if _UNIFIED in own and (parent := _make_room(own[_UNIFIED])):
                 return cls(dict.fromkeys((*_NEEDED, *_WANTED), parent))
+        # A group that the daemon shares, such as a login's, can still have children that freeze.
+        with contextlib.suppress(OSError):
+            if _UNIFIED in own:
+                return cls({_UNIFIED: own[_UNIFIED]})
         return None
 
     def new(self) -> Group:

@@ -61,7 +61,7 @@ class Sandboxes:
     @property
     def has_cgroups(self) -> bool:
         """Whether the kernel enforces memory and process caps. If not, they are polled."""
-        return self._groups is not None
+        return bool(self._groups and self._groups.version)
 
     def open(self, root: Path, kind: RootKind) -> Sandbox:
         """The caller closes the sandbox, before it commits or unmounts `root` for good."""

@@ -156,7 +156,9 @@ class Sandbox:
         with self.lock:
             self.link.replace(channel)
             self.raise_last_pid(last_pid)
-            if self.group and not self.group.cap(caps, is_in_use=False):
+            if not (self.group and self.group.can_cap):
+                self._cap(caps)
+            elif not self.group.cap(caps, is_in_use=False):
                 raise Refused(f"the processes do not fit in their cap of {caps.memory_bytes} bytes")
             self._caps, self._may_have_processes = caps, True
 
@@ -338,7 +340,7 @@ class Sandbox:
         return True
 
     def _cap(self, caps: Caps) -> bool:
-        if self.group:
+        if self.group and self.group.can_cap:
             is_in_use = self.has_processes() or self.has_volatile_files()
             if not self.group.cap(caps, is_in_use):
                 return False

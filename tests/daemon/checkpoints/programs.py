@@ -14,7 +14,7 @@ def until(condition):
 
 
 class Program(NamedTuple):
-    """`start` draws a random value. `append` takes a word for {}, and adds it to the value."""
+    """`start` draws a random value. `append` takes a word for WORD, and adds it to the value."""
 
     needs: str
     start: str
@@ -29,8 +29,11 @@ class Program(NamedTuple):
     def value(self, branch):
         return out(branch, self.read)
 
+    def adding(self, word):
+        return self.append.replace("WORD", word)
+
     def add(self, branch, word):
-        out(branch, self.append.replace("{}", word))
+        out(branch, self.adding(word))
 
 
 def _typed(line):
@@ -46,20 +49,20 @@ TMUX = Program(
     "tmux",
     "tmux new -d bash; " + _typed("x=$SRANDOM; echo $x >/tmp/answer"),
     _typed("echo $x >/tmp/answer"),
-    _typed("x+={}; echo $x >/tmp/answer"),
+    _typed("x+=WORD; echo $x >/tmp/answer"),
 )
 REPL = Program(
     "tmux",
     "tmux new -d python3 -iS; " + _in_python("import os; x = os.urandom(8).hex()"),
     _in_python("pass"),
-    _in_python('x += "{}"'),
+    _in_python('x += "WORD"'),
 )
 REDIS = Program(
     "redis-server",
     "redis-server --save '' --logfile redis.log --daemonize yes; "
     + until('[ "$(redis-cli set x $SRANDOM)" = OK ]'),
     "redis-cli get x",
-    "redis-cli append x {}",
+    "redis-cli append x WORD",
 )
 _HTTP_SERVER = """
 import http.server, os
@@ -80,7 +83,7 @@ HTTP = Program(
     "curl",
     f"python3 -c '{_HTTP_SERVER}' >>server.log 2>&1 & " + until("curl -s 127.0.0.1:8000"),
     "curl -s 127.0.0.1:8000",
-    "curl -s 127.0.0.1:8000/{}",
+    "curl -s 127.0.0.1:8000/WORD",
 )
 # Jupyter's protocol with nothing but ZeroMQ, because its client library takes a second to import.
 _CELL = """
@@ -103,7 +106,7 @@ KERNEL = Program(
     "python3 -m ipykernel_launcher --shell=9000 --Session.key= -f kernel.json >kernel.log 2>&1 & "
     + cell("import os; x = os.urandom(8).hex()"),
     cell("pass"),
-    cell('x += "{}"'),
+    cell('x += "WORD"'),
 )
 # The cheapest of them: a shell that answers through two named pipes.
 SHELL = Program(
@@ -111,7 +114,7 @@ SHELL = Program(
     "mkfifo /tmp/in /tmp/out; (x=$SRANDOM; exec 3<>/tmp/in 4<>/tmp/out; while read -ru3 line; do "
     'eval "$line"; echo $x >&4; done) >/dev/null 2>&1 &',
     "echo : >/tmp/in; head -n1 /tmp/out",
-    "echo 'x+={}' >/tmp/in; head -n1 /tmp/out",
+    "echo 'x+=WORD' >/tmp/in; head -n1 /tmp/out",
 )
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -18,7 +20,7 @@ from tests.daemon.checkpoints.programs import (
     out,
     until,
 )
-from tests.support import require
+from tests.support import CHECKOUT, require
 from trajcache import AsyncClient
 
 PROGRAMS = {"tmux": TMUX, "repl": REPL, "ipykernel": KERNEL, "redis": REDIS, "http": HTTP}
@@ -32,8 +34,7 @@ def test_eight_forks_have_equal_memory_and_then_go_apart(either_client, name):
     value, forks = program.value(parent), parent.fork(8)
     assert value and not forks.inexact
     assert [
-        out(fork, f"{program.append.replace('{}', f'_{n}')} >/dev/null; {program.read}")
-        for n, fork in enumerate(forks)
+        out(fork, f"{program.adding(f'_{n}')} >/dev/null; {program.read}") for n, fork in enumerate(forks)
     ] == [f"{value}_{n}" for n in range(8)]
     first, second = forks[3].fork(2)
     program.add(first, "_deeper")
@@ -189,3 +190,21 @@ def test_siblings_get_fresh_entropy_regions(daemon, tmp_path):
     family = [parent, *parent.fork(3)]
     assert len({out(each, "cat seed") for each in family}) == 4
     assert len({SHELL.value(each) for each in family}) == 1
+
+
+def test_a_started_process_goes_on_in_a_fork_and_stays_attached_in_the_parent(daemon):
+    [parent] = daemon.client().branch(daemon.client().empty())
+    with parent.start(["bash", "--norc"], tty=True) as shell:
+        shell.write("x=$SRANDOM; trap 'echo $x >/tmp/x; exit' TERM; echo $x >/tmp/first\n")
+        value = out(parent, f"{until('[ -s /tmp/first ]')}; cat /tmp/first")
+        [fork] = parent.fork()
+        assert out(fork, f"pkill -f 'norc$'; {until('[ -s /tmp/x ]')}; cat /tmp/x") == value
+        shell.write("exit 7\n")
+        assert shell.wait() == 7
+
+
+def test_the_example_sorts_the_cards_in_a_kernel(daemon):
+    require(os.path.exists(KERNEL.needs), KERNEL.needs)
+    example = [sys.executable, CHECKOUT / "examples/kernel_search.py"]
+    dealt, *route = subprocess.check_output(example, env=daemon.env, text=True).splitlines()
+    assert dealt.startswith("dealt") and len(route) == 2 and route[-1].endswith("[1, 2, 3]")

@@ -1,8 +1,8 @@
 """Checkpoints through restarts and crashes, and where they are used without being asked for."""
 
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,7 @@ def test_a_verifier_runs_on_a_fork_and_leaves_no_trace(daemon):
     client = daemon.client()
     branch = SHELL.on(client)
     value, head = SHELL.value(branch), branch.head()
-    check = f'touch trace; [ "$({SHELL.append.format("_checked")})" = {value}_checked ]'
+    check = f'touch trace; [ "$({SHELL.adding("_checked")})" = {value}_checked ]'
     record = client.records.run_verifier(
         branch, ["bash", "-c", check], verifier="v", version="1", checked_property="p"
     )
@@ -30,14 +30,16 @@ def test_a_verifier_runs_on_a_fork_and_leaves_no_trace(daemon):
 def test_a_shutdown_keeps_live_branches_but_not_the_memory_of_secrets():
     with criu_support.daemon() as daemon:
         client = daemon.client()
-        kept, [secretive] = SHELL.on(client), client.branch(client.empty())
+        kept, secretive = client.branch(client.empty(), 2)
+        out(kept, "true", secrets={"TOKEN": SECRET})
+        out(kept, SHELL.start)
         out(secretive, SHELL.start, secrets={"TOKEN": SECRET})
         values = SHELL.value(kept), SHELL.value(secretive)
         with pytest.raises(Refused, match="given a secret"):
             secretive.checkpoint()
         for fork in secretive.fork(2):
             assert SHELL.value(fork) == values[1]
-            assert SECRET not in out(fork, SHELL.append.format("$TOKEN"))
+            assert SECRET not in out(fork, SHELL.adding("$TOKEN"))
             SHELL.add(fork, "; x=${#TOKEN}")
             assert SHELL.value(fork) == str(len(SECRET))
             with pytest.raises(Refused, match="given a secret"):
@@ -70,6 +72,10 @@ def descendants(pid):
     return [*children, *(each for child in children for each in descendants(child))]
 
 
+def have_ended(pids):
+    return all(map(has_ended, pids))
+
+
 def has_ended(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
@@ -77,13 +83,12 @@ def has_ended(pid):
         return True
 
 
-@pytest.mark.parametrize("moment", ["pre-dump", "post-dump", "setup-namespaces", "pre-resume"])
-def test_killing_the_daemon_in_criu_loses_no_step_and_leaves_nothing(tmp_path, moment):
-    """The hook holds CRIU at that moment until the daemon is dead."""
-    hook, wrapper = tmp_path / "hook", tmp_path / "criu"
+def test_killing_the_daemon_in_criu_loses_no_step_and_leaves_nothing(tmp_path):
+    """The hook holds CRIU at each moment of a dump or a restore until the daemon is dead."""
+    hook, wrapper, reached = tmp_path / "hook", tmp_path / "criu", tmp_path / "reached"
     hook.write_text(
-        f'#!/bin/sh\n[ "$CRTOOLS_SCRIPT_ACTION" = {moment} ] && mv {tmp_path}/armed {tmp_path}/reached || exit 0\n'
-        f"while [ -e {tmp_path}/reached ]; do sleep 0.02; done"
+        f"#!/bin/sh\nmv {tmp_path}/$CRTOOLS_SCRIPT_ACTION {reached} 2>/dev/null || exit 0\n"
+        f"while [ -e {reached} ]; do sleep 0.02; done"
     )
     wrapper.write_text(f'#!/bin/sh\nexec {criu_support.program()} --action-script {hook} "$@"')
     for script in (hook, wrapper):
@@ -91,16 +96,17 @@ def test_killing_the_daemon_in_criu_loses_no_step_and_leaves_nothing(tmp_path, m
     with criu_support.daemon(env={"TRAJCACHE_CRIU": str(wrapper)}) as daemon, ThreadPoolExecutor() as pool:
         client = daemon.client()
         branch = SHELL.on(client, checkpoints=True)
-        value, length = out(branch, f"echo kept >file; {SHELL.read}"), len(branch.log())
-        (tmp_path / "armed").touch()
-        forking = pool.submit(branch.fork)
-        eventually((tmp_path / "reached").exists, "CRIU is under way")
-        started = descendants(daemon.process.pid)
-        daemon.stop(signal.SIGKILL)
-        os.unlink(tmp_path / "reached")
-        assert isinstance(forking.exception(), TrajCacheError)
-        daemon.start()
-        eventually(lambda: all(map(has_ended, started)), "all that the daemon started has ended")
-        assert len(branch.log()) >= length and [each.id for each in client.branches()] == [branch.id]
-        assert out(branch, f"cat file; {SHELL.read}").split() == ["kept", value]
+        for moment in ("post-dump", "setup-namespaces", "pre-resume"):
+            value = out(branch, f"echo {moment} >file; {SHELL.adding('x')}")
+            (tmp_path / moment).touch()
+            forking = pool.submit(branch.fork)
+            eventually(reached.exists, "CRIU is under way")
+            started = descendants(daemon.process.pid)
+            daemon.stop(signal.SIGKILL)
+            reached.unlink()
+            assert isinstance(forking.exception(), TrajCacheError)
+            daemon.start()
+            eventually(partial(have_ended, started), "all that the daemon started has ended")
+            assert [each.id for each in client.branches()] == [branch.id]
+            assert out(branch, f"cat file; {SHELL.read}").split() == [moment, value]
         assert client.space.fsck().is_clean

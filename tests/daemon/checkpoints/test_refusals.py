@@ -1,9 +1,14 @@
 """What cannot be copied exactly is refused with its cause and the choices, and the parent runs on."""
 
+import contextlib
+import socket
+from urllib.request import urlopen
+
 import pytest
 
 from tests import criu_support
-from tests.daemon.checkpoints.programs import SHELL, in_background, out, until
+from tests.daemon.checkpoints.programs import HTTP, SHELL, in_background, out, until
+from tests.daemon.sandbox.test_network import SERVER, outside  # noqa: F401
 from tests.support import require_programs
 from trajcache.errors import Refused
 from trajcached.doctor.machine_checks import Machine
@@ -115,3 +120,25 @@ def test_a_checkpoint_that_cannot_be_restored_gives_no_fork(start_daemon, tmp_pa
     parent = SHELL.on(client)
     assert "status 3" in refusal(parent)
     assert [each.id for each in client.branches()] == [parent.id]
+
+
+def test_a_forwarded_connection_is_refused_and_a_fork_can_be_forwarded_to(daemon):
+    parent = SHELL.on(daemon.client())
+    out(parent, HTTP.start)
+    with parent.forward(8000) as address, socket.create_connection(address):
+        out(parent, until("ss -Htnp state established | grep -q python3"))
+        assert "port 8000 is being forwarded" in refusal(parent)
+    with parent.fork(2)[1].forward(8000) as (host, port), urlopen(f"http://{host}:{port}") as answer:
+        assert answer.read().decode() == HTTP.value(parent)
+
+
+def test_a_connection_to_the_outside_is_refused_and_a_fork_keeps_the_network(outside):  # noqa: F811
+    with contextlib.ExitStack() as stack:
+        client = outside(stack.enter_context, criu_support.daemon()).client()
+        [parent] = client.branch(client.empty())
+        out(parent, f"{SHELL.start} exec 5</dev/tcp/{SERVER}/80; sleep 999 &", network=True)
+        with pytest.raises(Refused, match=f"a connection to port 80 of {SERVER}, outside the sandbox"):
+            parent.fork()
+        out(parent, f"pkill sleep; {until('! pgrep sleep')}", network=True)
+        [fork] = parent.fork()
+        assert out(fork, SHELL.adding(f"; x=$(cat </dev/tcp/{SERVER}/80)"), network=True) == "hello"

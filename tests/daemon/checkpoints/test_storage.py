@@ -19,7 +19,7 @@ def test_a_recipe_that_keeps_its_processes_is_set_up_once(daemon):
 
     plain = client.realize({**recipe, "keep_processes": False, "reuse": "first"})
     assert plain.name != first.name and not client.describe(client.branch(plain.state)[0]).branch.live
-    longer = client.realize(recipe_of(first.state, SHELL.append.format("_more"), keep_processes=True))
+    longer = client.realize(recipe_of(first.state, SHELL.adding("_more"), keep_processes=True))
     assert SHELL.value(client.branch(longer.state)[0]) == f"{value}_more"
     assert client.realize({**recipe, "reuse": "never"}).state != first.state
     with pytest.raises(InvalidInput, match="`first` or `never`"):

@@ -50,6 +50,8 @@ def test_an_ordinary_user_passes_on_the_fuse_driver_within_its_limits():
     assert list(report["sections"]) == ["machine", "fuse driver"]
     short = [result["check"] for result in report["sections"]["fuse driver"] if result["outcome"] != "pass"]
     assert short == ["owners survive", "devices survive"]
+    [checkpoints] = [each for each in report["sections"]["machine"] if each["check"] == "checkpoints"]
+    assert checkpoints["outcome"] == "warn" and "runs as root" in checkpoints["detail"]
 
 
 def test_it_works_where_the_daemon_cannot_start(tmp_path):
