@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from tests.fusefs.archive_support import imported
 from tests.support import require_programs
@@ -167,6 +168,9 @@ def test_paths_start_at_the_folder_and_what_is_left_out_is_said(store, states, t
         "left out the changes outside '/app', such as '/log'; the folder / has all",
     ]
     assert b"diff --git a/log b/log\n" in b"".join(Patch(store, before, after))
+    for cwd, path in (b"/app/c", b"c/a.pyc"), (b"/app", b"c/a.pyc"), (b"/", b"app/c/a.pyc"):
+        inside = replace(after, config=replace(after.config, cwd=cwd))
+        assert b"+++ b/%s\n" % path in b"".join(Patch(store, before, inside))
     with pytest.raises(NotFound, match="'/ap' is in neither"):
         Patch(store, before, after, b"ap")
     with pytest.raises(InvalidInput, match="'/log' is not a folder"):

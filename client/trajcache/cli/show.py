@@ -88,7 +88,10 @@ def _step_rows(step: LogEntry) -> list[tuple[str, object]]:
         ("time", seconds_text(result.duration)),
         ("step's cwd", action.cwd),
         ("step's user", action.user),
-        *(("step's env", name + b"=" + value) for name, value in action.env.items()),
+        *(
+            ("step's env", b"unset " + name if value is None else name + b"=" + value)
+            for name, value in action.env.items()
+        ),
         ("secrets", " ".join(action.secrets)),
         ("network", action.network and "allowed"),
     ]
