@@ -91,10 +91,10 @@ class Anchors:
                 state, Line(weight, line) if abs(weight - line.weight) > LIGHTEST_GAP else line
             )
 
-    def count_use(self, state: State, line: Line) -> None:
-        """A state that is used often gets an anchor, unless one nearly holds it."""
+    def count_use(self, state: State, line: Line, *, is_heavy: bool = False) -> None:
+        """A state that is used often, or heavily, gets an anchor, unless one nearly holds it."""
         with self._lock:
-            line.uses += 1
+            line.uses = max(line.uses + 1, USES_BEFORE_ANCHOR if is_heavy else 0)
             turn = line.uses % _USES_BETWEEN_REVIEWS == USES_BEFORE_ANCHOR
             is_due = turn and not line.reviewing and time.monotonic() >= line.retry_at
             if is_due and not self._closed and gaps.weight(state.tree.root) >= LIGHTEST_ANCHOR:

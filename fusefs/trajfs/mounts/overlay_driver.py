@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from trajcache.errors import Damaged, Refused
-from trajfs.mounts import kernel, plain, upper
+from trajfs.mounts import gaps, kernel, plain, upper
 from trajfs.mounts.anchor_files import Anchor
 from trajfs.mounts.anchors import LIGHTEST_GAP, Anchors, Line
 from trajfs.mounts.baseline import Note
@@ -33,6 +33,8 @@ _REMEMBERED_TREES = 1024
 _REQUESTS_PER_MOUNT, _REQUESTS_PER_COPY = 400, 3
 # A step that makes fewer did not need the files that are on FUSE.
 _REQUESTS_PER_USE = 32
+# A step that makes this many, or any step on a new image of this weight, starts an anchor at once.
+_HEAVY_REQUESTS = _HEAVY_IMAGE = 8192
 
 
 class OverlayBacking:
@@ -75,16 +77,21 @@ class OverlayBacking:
         changes = reader.changes()
         self._reading = reader.notes, reader.writable
         read_entropy, fault = self._watch.news() if self._watch else (False, None)
-        has_view = self._watch and self._lower.has_difference_on_fuse
-        if self._watch and has_view and self._watch.requests >= self._counted_requests + _REQUESTS_PER_USE:
-            self._counted_requests = self._watch.requests
-            self._driver.anchors.count_use(self._plan.state, self._mounted_line)
+        if self._watch and self._lower.has_difference_on_fuse:
+            self._count_use(self._watch.requests)
         disk, since_ns = self._driver.disk, self._observed_ns
         disk.look()
         self._observed_ns = time.time_ns()
         if disk.full_ns >= since_ns:
             fault = fault or Fault("the disk under the mount was full", out_of_space=True)
         return Observation(changes, read_entropy, fault, disk.doubt_ns >= since_ns)
+
+    def _count_use(self, requests: int) -> None:
+        if (recent := requests - self._counted_requests) >= _REQUESTS_PER_USE:
+            self._counted_requests = requests
+            self._driver.anchors.count_use(
+                self._plan.state, self._mounted_line, is_heavy=recent >= _HEAVY_REQUESTS
+            )
 
     def advance(self) -> None:
         self._upper.advance(*self._reading)
@@ -164,10 +171,13 @@ class OverlayDriver:
         if plan.owner or plan.inodes:
             return None
         state, line = plan.state, self.anchors.line_of(plan.state)
-        self.anchors.count_use(state, line)
         with ExitStack() as held:
             if anchor := self.anchors.acquire(state, line):
                 held.callback(self.anchors.release, anchor)
+            is_new_base = (
+                not (anchor or plan.at or state.shown) and gaps.weight(state.tree.root) >= _HEAVY_IMAGE
+            )
+            self.anchors.count_use(state, line, is_heavy=is_new_base)
             lower = self._lower(held, plan, anchor, is_shared)
             if lower is None:
                 return None

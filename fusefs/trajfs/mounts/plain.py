@@ -14,6 +14,7 @@ from trajfs import blobs, diff, trees
 from trajfs.mounts import kernel
 from trajfs.mounts.changes import escape_xattr, links_of, regrouped
 from trajfs.mounts.git_index import DOT_GIT
+from trajfs.mounts.journal import write_all
 from trajfs.mounts.protocol import encode
 from trajfs.objects import CHUNK_BYTES, Entry, Kind, Listing
 from trajfs.state import Tree
@@ -175,13 +176,15 @@ def create(store: Reader, target: bytes, entry: Entry) -> None:
     if entry.listing is not None:
         os.mkdir(target, 0o700)
     elif entry.blob is not None:
-        with open(target, "xb") as file:
+        fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
             for offset, data in blobs.extents(store, entry.blob):
-                file.seek(offset)
                 # A chunk is stored without its last zeros, which are no hole.
-                file.write(data.ljust(min(CHUNK_BYTES, entry.blob.size - offset), b"\0"))
+                write_all(fd, data.ljust(min(CHUNK_BYTES, entry.blob.size - offset), b"\0"), offset)
             if entry.blob.holes:
-                file.truncate(entry.blob.size)
+                os.ftruncate(fd, entry.blob.size)
+        finally:
+            os.close(fd)
     elif stat.S_ISLNK(entry.mode):
         os.symlink(entry.target, target)
     else:

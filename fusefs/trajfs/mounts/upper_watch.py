@@ -2,6 +2,7 @@
 
 import os
 import stat
+import struct
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ UPPER, WORK = "upper", "work"
 INDEX = f"{WORK}/index"
 
 _NAME_BYTES = 256
+# A baseline has one for each written file, and a tuple would take four times the memory.
+_VERSION = struct.Struct("=QIQqIqI")
 
 
 class UpperWatch:
@@ -70,8 +73,9 @@ class UpperWatch:
             return self.baseline.suspects(news.changed, list(_scan(fd, self.baseline.top)))
 
 
-def version_of(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_nlink, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def version_of(status: os.stat_result) -> bytes:
+    mtime, ctime = divmod(status.st_mtime_ns, 10**9), divmod(status.st_ctime_ns, 10**9)
+    return _VERSION.pack(status.st_ino, status.st_nlink, status.st_size, *mtime, *ctime)
 
 
 def space_of(status: os.stat_result) -> int:
