@@ -1,6 +1,8 @@
 """Real repositories, and what a coding agent does in each."""
 
+import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,6 @@ class Repository(NamedTuple):
     """`source` gives a git repository with its libraries in `.deps`. `snippets` are programs for `python3 -c`."""
 
     source: Callable[[], Path]
-    package: str
     module: str
     symbol: str
     test_file: str
@@ -43,10 +44,25 @@ class Repository(NamedTuple):
         return commands[:steps]
 
 
+def _from_pypi(name: str, version: str, *libraries: str) -> Path:
+    def make(folder: Path) -> None:
+        pip, source = [sys.executable, "-m", "pip"], folder / "source"
+        outside.run(*pip, "download", "--no-deps", "--no-binary", name, f"{name}=={version}", "-d", folder)
+        source.mkdir()
+        outside.run("tar", "--strip-components=1", "-xf", next(folder.glob("*.tar.gz")), "-C", source)
+        outside.run("chown", "-R", "0:0", source)
+        outside.run(*pip, "install", "--no-compile", "--target", source / ".deps", *libraries)
+        (source / ".gitignore").write_text("__pycache__\n.deps\n")
+        git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "gc.auto=0"]
+        for arguments in (["init"], ["add", "-A"], ["commit", "-m", "Import"], ["repack", "-ad"]):
+            outside.run(*git, *arguments, cwd=source)
+
+    return outside.cached(name, make, version.encode()) / "source"
+
+
 REPOSITORIES = {
     "django": Repository(
         outside.django,
-        "django",
         "django/utils/text.py",
         "def slugify",
         "tests/utils_tests/test_text.py",
@@ -57,6 +73,19 @@ REPOSITORIES = {
             '.render(Context({"t": "A title"})))',
             "from django.db import models; print(models.SlugField().max_length)",
         ),
-        "python3 tests/runtests.py --parallel=1 utils_tests.test_text template_tests.filter_tests.test_slugify",
+        "python3 tests/runtests.py --parallel=1 utils_tests.test_text template_tests.filter_tests",
+    ),
+    "sympy": Repository(
+        partial(_from_pypi, "sympy", "1.11.1", "mpmath==1.3.0", "pytest==7.4.4"),
+        "sympy/printing/str.py",
+        "def _print_Rational",
+        "sympy/printing/tests/test_str.py",
+        (
+            "from sympy import Rational, sstr; print(sstr(Rational(1, 3), sympy_integers=True))",
+            'from sympy import Eq, Limit, S, Symbol, sstr\nx = Symbol("x")\n'
+            "print(sstr(Eq(x, S(1) / 2), sympy_integers=True), sstr(Limit(x, x, S(1) / 2)))",
+            'from sympy import sympify; print(sympify("x**2 / 3"))',
+        ),
+        "python3 -m pytest -q sympy/printing/tests/test_str.py",
     ),
 }
