@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable, Iterator
 
-from benchmarks import calls, checkpoints, filesystem, footprint, sessions, steps, wide
+from benchmarks import calls, checkpoints, filesystem, footprint, processes, sessions, steps, wide
 from benchmarks.harness import Row
 
 USUAL: dict[str, Callable[[], Iterator[Row]]] = {
     "steps": steps.rows,
     "sessions": sessions.rows,
     "checkpoints": checkpoints.rows,
+    "processes": processes.rows,
     "calls": calls.rows,
     "tails": calls.tail_rows,
     "mounts": filesystem.mount_rows,

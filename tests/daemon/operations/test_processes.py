@@ -8,15 +8,17 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests import criu_support, pages
 from tests.daemon.sandbox.support import is_running, python, unique_seconds
 from tests.support import eventually, require_programs
 from trajcache import AsyncClient
-from trajcache.errors import InvalidInput, Refused
+from trajcache.errors import InvalidInput, Refused, Unavailable
 from trajcache.v1 import processes_pb2 as pb
 
 PATIENCE = 60
@@ -299,3 +301,53 @@ def test_trajctl_shell_in_tmux(shared_daemon, client, branch, tmp_path):
         lambda: {each.id for each in client.branches() if not each.released} == open_branches,
         "the copy is released",
     )
+
+
+def test_the_manuals_code_runs(shared_daemon):
+    program = "\n".join([*pages.blocks("processes.md", "python"), "branch.release()"])
+    subprocess.run([sys.executable, "-c", program], env=shared_daemon.env | {"no_proxy": "*"}, check=True)
+
+
+def test_a_process_dies_with_a_killed_client(shared_daemon, branch):
+    seconds = unique_seconds()
+    command = ["trajctl", "shell", branch.id, "--in-place", "--", "sleep", seconds]
+    with subprocess.Popen(command, env=shared_daemon.env, stdin=subprocess.PIPE) as shell:
+        eventually(lambda: is_running(seconds), "the process runs")
+        shell.kill()
+    eventually(lambda: not is_running(seconds), "the process is gone")
+    assert branch.log()[0].action.argv == (b"sleep", seconds.encode())
+
+
+def test_started_processes_are_in_forks_and_outlast_a_clean_restart():
+    census = "pgrep -cx cat; ps -o tty= -C cat | sort | tr -d '\\n'"
+    with criu_support.daemon() as daemon:
+        client = daemon.client()
+        branch = client.branch(client.empty())[0]
+        pair = [branch.start(["cat"], tty=tty) for tty in (False, True)]
+        with branch.fork()[0] as fork:
+            assert fork.sh(census).stdout == b"2\n?pts/0"
+        for process in pair:
+            process.write("still attached\n")
+            process.read_until("still attached", timeout=PATIENCE)
+        daemon.restart()
+        for process in pair:
+            with contextlib.suppress(Unavailable):
+                process.wait(PATIENCE)
+        after = daemon.client().sh(branch, census)
+        assert (after.stdout, after.lost_processes) == (b"2\n?pts/0", False)
+
+
+def test_a_port_of_a_checkpoint_is_reached_and_an_open_connection_refuses_a_fork():
+    with criu_support.daemon() as daemon:
+        client = daemon.client()
+        branch = client.branch(client.empty())[0]
+        with branch.start([*python(ECHO), ""]) as server:
+            server.read_until("listening", timeout=PATIENCE)
+            restored = client.branch(branch.checkpoint())[0]
+        with restored.forward(7000) as address:
+            assert exchange(address, b"hi") == b"2 hi"
+            with socket.create_connection(address):
+                established = "awk '$4 == \"01\"' /proc/net/tcp | grep -q ."
+                eventually(lambda: restored.sh(established).ok, "the connection is made")
+                with pytest.raises(Refused, match="connect"):
+                    restored.fork()

@@ -195,6 +195,19 @@ def test_a_tcp_caller_works_but_stays_off_the_host(tcp, tmp_path):
     assert tcp.client().read_file(state, "file") == b"uploaded"
 
 
+def test_processes_and_ports_work_over_tls(tcp):
+    serve = "import socket; s = socket.create_server(('', 80)); print('up'); s.accept()[0].sendall(input().encode())"
+    with tcp.remote() as client, client.branch(client.empty())[0] as branch:
+        with tcp.remote("wrong") as stranger, pytest.raises(Forbidden):
+            stranger.start(branch, ["true"])
+        process = branch.start(["/usr/bin/python3", "-IS", "-c", serve], tty=True)
+        process.read_until("up", timeout=60)
+        process.write("typed\n")
+        with branch.forward(80) as address, socket.create_connection(address, 60) as peer:
+            assert peer.recv(9) == b"typed"
+        assert process.wait(60) == 0
+
+
 def test_tokens_and_certificates_change_without_a_restart(tcp):
     tokens, second = tcp.keys / "tokens", "0123456789abcdef-second"
     tokens.write_text(second)
