@@ -204,6 +204,15 @@ def test_compose_and_gpu_tasks_are_refused_at_the_start(user, prebuilt, need):
     assert len(list(user.client.events())) == before
 
 
+def test_checkpoints_of_a_recorded_terminal_are_refused_at_the_start(user, prebuilt):
+    agent = scripted(
+        user, setup=["tmux send-keys -t terminus-2 -- 'asciinema rec --stdin cast' Enter"], run=[]
+    )
+    user.run(*command("recorded", *agent, "--ek=checkpoints=true"))
+    (result,) = (user.folder / "jobs/recorded").glob("*/result.json")
+    assert "record_terminal_session=false" in user.read(result)["exception_info"]["exception_message"]
+
+
 @pytest.fixture
 def typing_model():
     """An OpenAI-style server on loopback, which answers Terminus with the keystrokes in its list."""

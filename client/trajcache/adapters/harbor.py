@@ -214,8 +214,19 @@ class Environment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        if self._phase.get() == "setup" and await self._rejoins_terminal(command, user):
-            return ExecResult(stdout="", stderr="", return_code=0)
+        if self._phase.get() == "setup":
+            if await self._rejoins_terminal(command, user):
+                return ExecResult(stdout="", stderr="", return_code=0)
+            # Terminus runs its shell under asciinema, whose hold on /dev/tty would make every checkpoint fail.
+            if (
+                self.options.checkpoints
+                and command.startswith("tmux send-keys")
+                and "asciinema rec" in command
+            ):
+                raise Refused(
+                    "a terminal that is being recorded cannot be checkpointed; "
+                    "give Terminus record_terminal_session=false, or leave out `checkpoints`"
+                )
         options = self._confines() | {
             "cwd": cwd or self.task_env_config.workdir,
             "env": self._merge_env(env),
