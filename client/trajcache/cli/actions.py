@@ -147,4 +147,5 @@ def action_text(action: Action, *, whole: bool = False) -> str:
     else:
         text = f"{action.tool} {json.dumps(action.args, ensure_ascii=False)}" if action.args else action.tool
     text = f"[{action.session}] {text}" if action.session else text
+    text = f"start {text}" if action.background else text
     return text if whole or len(text) <= 120 else text[:117] + "..."

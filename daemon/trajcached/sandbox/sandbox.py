@@ -263,9 +263,10 @@ class Sandbox:
             with self.lock:
                 if supervision.ending:
                     return self._cut_short("cancelled")
+                # Under version 2, setting a cap that not even the keeper fits in kills the keeper.
+                breaches = self.group.breaches() if self.group else None
                 if not self._prepare(command.network, self._caps_for(command)):
                     return self._cut_short("memory", "memory")
-                breaches = self.group.breaches() if self.group else None
                 had_volatile_files = self.has_volatile_files()
                 if self._running:
                     self._overlapped |= {number, *self._running}
@@ -299,6 +300,7 @@ class Sandbox:
             "env": {**defaults, **command.env},
             "cwd": command.cwd,
             "user": os.fsencode(command.user),
+            "has_uplink": self.has_network,
         }
         self._may_have_processes, self._last_started = True, number
         self.link.send("start", number, request | streams.layout, descriptors=streams.passed)

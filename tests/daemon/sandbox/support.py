@@ -34,7 +34,7 @@ def run_in_detail(
 def run(sandbox: Sandbox, script: str | list[str], **options) -> Ran:
     """Leaves out the parts of a finish that vary, so that the rest can be compared."""
     ran = run_in_detail(sandbox, script, **options)
-    return ran._replace(finish=replace(ran.finish, cpu_ns=0, disturbed="", last_pid=0))
+    return ran._replace(finish=replace(ran.finish, cpu_ns=0, stalled_ns=0, disturbed="", last_pid=0))
 
 
 def output(sandbox: Sandbox, script: str | list[str], **options) -> str:

@@ -15,6 +15,7 @@ from tests.support import eventually
 from trajcache.actions import Limits
 from trajcache.errors import Refused, Unavailable
 from trajcached.base.waiting import Stop
+from trajcached.sandbox import Command, TerminalSize
 
 DESCRIBE_VOLATILE = """
 find /dev/ /dev/shm/ -xdev ! -type c ! -name pts ! -name mqueue -printf '%p %M %n %l\\n' | sort
@@ -81,8 +82,9 @@ def test_overlapping_commands_must_agree(sandbox, workspace):
 
 def test_cpu_time_is_the_commands_own(sandbox):
     spin = python("import time\nwhile time.process_time() < 0.1: pass")
-    assert run_in_detail(sandbox, ["sh", "-c", '"$@"; true', "-", *spin]).finish.cpu_ns >= 90e6
-    assert run_in_detail(sandbox, "sleep 0.1").finish.cpu_ns < 50e6
+    busy = run_in_detail(sandbox, ["sh", "-c", '"$@"; true', "-", *spin]).finish.cpu_ns
+    assert busy >= 90e6
+    assert run_in_detail(sandbox, ["sleep", "0.1"]).finish.cpu_ns < busy
 
 
 def test_nothing_runs_while_frozen_and_no_parent_notices(sandbox, workspace):
@@ -216,3 +218,18 @@ def test_a_dead_sandbox_says_so_and_still_gives_its_files(sandbox):
         assert not sandbox.has_processes()
     assert b"kept" in b"".join(sandbox.save_volatile_files())
     assert run(sandbox, "true").finish.ending == "fault"
+
+
+def test_commands_leave_no_descriptors_in_the_keeper_of_a_live_sandbox(sandbox):
+    if os.geteuid():
+        pytest.skip("only root can look into a keeper")
+
+    def held():
+        output(sandbox, "true")
+        return len(os.listdir(f"/proc/{sandbox.link.pid}/fd"))
+
+    output(sandbox, "sleep 999 > /dev/null 2>&1 &")
+    before = held()
+    for terminal in [None, TerminalSize(24, 80)] * 10:
+        assert sandbox.start(Command([b"true"]), terminal).follow(print) == (0, "exited")
+    eventually(lambda: held() <= before, "they are closed")

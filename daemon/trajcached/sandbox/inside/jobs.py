@@ -22,7 +22,9 @@ class Job:
     the job's processes neither block nor die of SIGPIPE. `held_input` keeps them from reading an end of file.
     """
 
-    def __init__(self, mark: int, reports: int, outputs: list[int], held_input: list[int]) -> None:
+    def __init__(
+        self, mark: int, reports: int, outputs: list[int], held_input: list[int], has_uplink: bool
+    ) -> None:
         self.mark, self.reports, self.outputs, self.held_input = mark, reports, outputs, held_input
         self.leader = 0
         self.is_alone = False  # every process in the sandbox stems from this job
@@ -30,7 +32,7 @@ class Job:
         self.cpu_ns = self.stalled_ns = 0
         self.stopping = self.reported = False
         self.facts: dict[str, Any] = {"refusal": "", "fault": False, "cap_reached": "", "disturbed": ""}
-        self._packets = traffic.sent()
+        self._packets = traffic.sent() if has_uplink else None
         self._ended_at = 0.0
 
     def end(self, exit_code: int) -> None:

@@ -55,7 +55,7 @@ class Keeper:
         self._channel, self._rootless, self._default_cwd = channel, rootless, default_cwd
         self._jobs: dict[int, Job] = {}
         self._last_mark = 0
-        self._has_children = False
+        self._has_children = self._may_be_live = False
         self._polled_caps: without_cgroups.PolledCaps | None = None
         self._paused: list[int] = []
         self._wakeup, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -98,7 +98,7 @@ class Keeper:
             for part in ("streams", "outputs", "held_input", "extra")
         )
         self._last_mark = self._last_mark % processes.MARKS + 1
-        job = Job(self._last_mark, descriptors[0], outputs, held_input)
+        job = Job(self._last_mark, descriptors[0], outputs, held_input, request["has_uplink"])
         if self._is_live():
             job.facts["disturbed"] = "earlier commands had left processes or System V objects"
         elif traffic.has_lingering_ports():
@@ -111,7 +111,7 @@ class Keeper:
         errors = streams[1] if streams else request["terminal"]
         try:
             job.leader = self._spawn(request, streams, extra, job.mark)
-            self._has_children = True
+            self._has_children = self._may_be_live = True
         except users.UnknownUser as error:
             job.facts["refusal"] = str(error)[:1000]
             job.end(KILLED)
@@ -227,13 +227,18 @@ class Keeper:
                     job.facts["cap_reached"] = reached
 
     def _is_live(self) -> bool:
-        self._reap()
-        return self._has_children or processes.has_ipc_objects()
+        if self._may_be_live:
+            self._reap()
+            self._may_be_live = self._has_children or processes.has_ipc_objects()
+        return self._may_be_live
 
     def _let_go(self, job: Job) -> None:
         self._events.unregister(job.reports)
         os.close(job.reports)
-        self._held_inputs += job.held_input
+        if job.exit_code is None:
+            self._held_inputs += job.held_input
+        else:
+            wire.close_all(job.held_input)
         for output in job.outputs:
             os.set_blocking(output, False)
             self._events.register(output, select.POLLIN)
