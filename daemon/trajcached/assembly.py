@@ -26,6 +26,8 @@ from trajcached.execution.containers import Containers
 from trajcached.execution.disk_guard import DiskGuard
 from trajcached.execution.engine import Engine, StepHit
 from trajcached.execution.executor import Executor
+from trajcached.execution.landings import Landings
+from trajcached.execution.live_processes import LiveProcesses
 from trajcached.execution.private_folder import PrivateFolder
 from trajcached.execution.recorder import Recorder
 from trajcached.fleet.checkpoint_signer import CheckpointSigner
@@ -120,12 +122,14 @@ def assemble(
     checkpoints = Checkpoints(store, db.graph, criu, sandboxes, fingerprints, signer, ceiling, scratch)
     containers = Containers(store, mounter, sandboxes, checkpoints, limits)
     disk_guard = DiskGuard(containers, config)
-    executor = Executor(store, db.graph, calls, recorder, containers, fingerprints, disk_guard, checkpoints)
+    landings = Landings(db.graph, recorder, containers, checkpoints)
+    live = LiveProcesses(db.graph, recorder, containers, checkpoints, landings)
+    executor = Executor(store, calls, recorder, containers, fingerprints, disk_guard, landings, live)
     engine = Engine(
-        db, calls, executor, containers, fingerprints, remote, limiter, admission, step_hits, scratch
+        db, calls, executor, live, containers, fingerprints, remote, limiter, admission, step_hits, scratch
     )
 
-    rollouts = Rollouts(db, private, engine, executor, containers)
+    rollouts = Rollouts(db, private, engine, live, containers)
     targets = Targets(db, remote, rollouts.catch_up)
     recipes = Recipes(db, targets, engine, remote, recipe_hits, checkpoints)
     auditor = Auditor(db, calls, targets, engine, recipes)
@@ -180,7 +184,7 @@ def assemble(
         recipes=recipes,
         rollouts=rollouts,
         forks=forks,
-        processes=Processes(rollouts, engine, executor, containers),
+        processes=Processes(rollouts, engine, live, containers),
         auditor=auditor,
         imports=Imports(db, engine, admission, fingerprints, scratch, limits.import_caps()),
         user_mounts=user_mounts,

@@ -246,9 +246,13 @@ class Container:
 
     def close_sandbox(self) -> None:
         """Ends its processes. The next command gets a new one."""
-        sandbox, self._sandbox = self._sandbox, None
-        if sandbox:
+        if sandbox := self.give_up_sandbox():
             sandbox.close()
+
+    def give_up_sandbox(self) -> Sandbox | None:
+        """The caller closes it."""
+        sandbox, self._sandbox = self._sandbox, None
+        return sandbox
 
     def close(self) -> None:
         try:

@@ -81,8 +81,7 @@ class Containers:
 
     def put_back(self, key: Hashable) -> None:
         """Unless it is busy, the container becomes idle, and the longest idle may go to make room."""
-        surplus: list[Container | None] = []
-        with self._lock:
+        with ExitStack() as surplus, self._lock:
             if self._in_use[key].is_busy:
                 return
             container = self._in_use.pop(key)
@@ -90,11 +89,11 @@ class Containers:
             if container.has_sandbox:
                 self._idle_sandboxes[key] = container
             if len(self._idle) > self._limits.idle_mounts:
-                surplus.append(self._pop_idle(next(iter(self._idle))))
+                surplus.callback(_close, [self._pop_idle(next(iter(self._idle)))])
             if len(self._idle_sandboxes) > self._limits.idle_sandboxes:
-                # It has no process to wait for.
-                self._idle_sandboxes.popitem(last=False)[1].close_sandbox()
-        _close(surplus)
+                _, longest_idle = self._idle_sandboxes.popitem(last=False)
+                if sandbox := longest_idle.give_up_sandbox():
+                    surplus.callback(sandbox.close)
 
     def close(self, key: Hashable) -> None:
         """Ends its processes, and drops what is not stored."""
@@ -159,7 +158,8 @@ class Containers:
     @property
     def has_overdue(self) -> bool:
         """Does not block."""
-        oldest = next(iter(self._idle.copy().values()), None)
+        with self._lock:
+            oldest = next(iter(self._idle.values()), None)
         return oldest is not None and oldest[1] <= time.monotonic()
 
     def close_overdue(self) -> None:

@@ -24,6 +24,7 @@ from trajcached.execution.checkpoints import ProcessCopy
 from trajcached.execution.containers import Containers
 from trajcached.execution.edits import Edit, apply_settings, copy_files
 from trajcached.execution.executor import Executor
+from trajcached.execution.live_processes import LiveProcesses
 from trajcached.execution.rollout import OVERLAP, Purpose, Rollout, StepOutcome
 from trajcached.execution.uploads import Upload
 from trajcached.host.fingerprint import Fingerprints
@@ -45,6 +46,7 @@ class Engine:
         db: Database,
         calls: Calls,
         executor: Executor,
+        live: LiveProcesses,
         containers: Containers,
         fingerprints: Fingerprints,
         remote: Remote,
@@ -57,7 +59,7 @@ class Engine:
         self._calls, self._executor, self._fingerprints = calls, executor, fingerprints
         self._remote, self._limiter, self._admission = remote, limiter, admission
         self._containers, self._hits, self._scratch = containers, hits, scratch
-        self._store = db.store
+        self._store, self._live = db.store, live
         self.flights = Flights()
         self._rebuilds = KeyedLocks()
 
@@ -172,7 +174,7 @@ class Engine:
                         ask_remote = False
                         if await in_thread(partial(self._judge_with_remote, key, judge)) != judgement:
                             continue
-                    outcome = await self.execute(rollout, call, judgement, transcript)
+                    outcome = await self.execute(rollout, call, judgement, transcript, parent)
                     if outcome.not_recorded:
                         flight.failed(for_good=outcome.not_recorded.lasting)
                     return outcome
@@ -181,8 +183,14 @@ class Engine:
         return self._remote.judge_step(key, judge)
 
     async def execute(
-        self, rollout: Rollout, call: Call, miss: Judgement, transcript: Transcript | None = None
+        self,
+        rollout: Rollout,
+        call: Call,
+        miss: Judgement,
+        transcript: Transcript | None = None,
+        judged_at: StateId | None = None,
     ) -> StepOutcome:
+        parent = judged_at or rollout.head
         self._admission.check()
         await self.make_present(rollout.head)
         with transcript or self.transcript(call.secrets) as output:
@@ -190,7 +198,9 @@ class Engine:
                 async with self._preparing(edit_of(call.action)) as edit:
                     return await in_thread(lambda _: self._executor.edit(rollout, call, miss, output, edit))
             async with rollout.callers.running(self._limiter, rollout.group):
-                return await in_thread(lambda stop: self._executor.run(rollout, call, miss, output, stop))
+                return await in_thread(
+                    lambda stop: self._executor.run(rollout, call, miss, output, parent, stop)
+                )
 
     @asynccontextmanager
     async def _preparing(self, wanted: Copy | Settings) -> AsyncIterator[Edit]:
@@ -212,22 +222,22 @@ class Engine:
 
     async def review(self, rollout: Rollout) -> None:
         if rollout.is_live:
-            await in_thread(lambda _: self._executor.review(rollout))
+            await in_thread(lambda _: self._live.review(rollout))
 
     async def checkpoint(self, rollout: Rollout) -> StateId:
         """Its head, with its processes in it if it has any. Raises NotExact."""
         self._admission.check()
-        return await in_thread(lambda _: self._executor.checkpoint(rollout))
+        return await in_thread(lambda _: self._live.checkpoint(rollout))
 
     async def restore(self, rollout: Rollout, copy: ProcessCopy | None) -> None:
         """Start the copy's processes, or else those of its head. The caller discards it if this raises NotExact."""
         await self.make_present(rollout.head)
-        await in_thread(lambda _: self._executor.restore(rollout, copy))
+        await in_thread(lambda _: self._live.restore(rollout, copy))
 
     async def end(self, rollout: Rollout, lost: str = "") -> None:
         """End its processes, keep what they wrote, and close its container, even if the caller is cancelled."""
         if rollout.is_live or rollout.key in self._containers:
-            await in_thread(lambda _: self._executor.end(rollout, lost))
+            await in_thread(lambda _: self._live.end(rollout, lost))
 
     async def discard(self, key: Hashable) -> None:
         """Close a rollout's container and keep nothing, even if the caller is cancelled."""

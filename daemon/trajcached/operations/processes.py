@@ -10,7 +10,7 @@ from trajcached.cache.calls import Call
 from trajcached.cache.reuse import Judgement
 from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine
-from trajcached.execution.executor import Executor
+from trajcached.execution.live_processes import LiveProcesses
 from trajcached.operations.rollouts import Rollouts, Taken
 from trajcached.operations.targets import Target
 
@@ -20,12 +20,12 @@ _LAST_PORT = 65535
 
 class Processes:
     def __init__(
-        self, rollouts: Rollouts, engine: Engine, executor: Executor, containers: Containers
+        self, rollouts: Rollouts, engine: Engine, live: LiveProcesses, containers: Containers
     ) -> None:
-        self._rollouts, self._engine, self._executor, self._containers = (
+        self._rollouts, self._engine, self._live, self._containers = (
             rollouts,
             engine,
-            executor,
+            live,
             containers,
         )
 
@@ -47,7 +47,7 @@ class Processes:
         if not 0 < port <= _LAST_PORT:
             raise InvalidInput(f"{port} is not a port")
         async with self._rollouts.sharing(target) as rollout:
-            await in_thread(lambda _: self._executor.wake(rollout))
+            await in_thread(lambda _: self._live.wake(rollout))
             container, branch = self._containers.busy(rollout.key), rollout.branch.record.id
         if container is None:
             raise Refused(f"branch {branch} has no running processes, so nothing listens on its port {port}")

@@ -25,7 +25,7 @@ from trajcached.cache.remote import Remote
 from trajcached.cache.reuse import Policy, audit_weight, name_may_stand_in
 from trajcached.execution.checkpoints import Checkpoints
 from trajcached.execution.engine import Engine
-from trajcached.execution.executor import NO_CHECKPOINT
+from trajcached.execution.landings import NO_CHECKPOINT
 from trajcached.execution.rollout import Purpose, Rollout, StepOutcome
 from trajcached.host.restore_class import RestoreClass
 from trajcached.operations.targets import Targets

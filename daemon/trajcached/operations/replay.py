@@ -13,7 +13,7 @@ from trajcached.cache.database import Database
 from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine
 from trajcached.execution.executor import Executor
-from trajcached.execution.rollout import Rollout
+from trajcached.execution.rollout import OVERLAP, Rollout
 from trajcached.execution.uploads import uploads_from
 from trajcached.tables.branches import Branch, ForkPoint
 from trajfs import trees
@@ -62,9 +62,14 @@ class Replayer:
         if step.action.secrets and not values:
             return "its secrets are no longer known"
         call = await in_thread(lambda _: self._calls.prepare(step.action, "never", values))
-        if original.ending == "cancelled":
-            # No one will interrupt it this time.
-            seconds = min(original.duration_ns / 1e9, self._calls.limits(step.action).timeout_seconds or inf)
+        has_overlapped = OVERLAP.reason in step.reason
+        if original.ending == "cancelled" or has_overlapped:
+            # No one will interrupt it this time, or answer it from another command.
+            seconds = original.duration_ns / 1e9
+            seconds = min(
+                2 * seconds + 1 if has_overlapped else seconds,
+                self._calls.limits(step.action).timeout_seconds or inf,
+            )
             limits = replace(step.action.limits, timeout_seconds=seconds)
             call = replace(call, action=replace(step.action, limits=limits))
         outcome = await self._engine.execute(rollout, call, reuse.LIVE)

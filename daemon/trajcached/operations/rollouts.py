@@ -21,7 +21,8 @@ from trajcached.execution.branch_rollout import BranchRollout
 from trajcached.execution.checkpoints import ProcessCopy
 from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine
-from trajcached.execution.executor import NO_CHECKPOINT, RESTARTED, Executor
+from trajcached.execution.landings import NO_CHECKPOINT
+from trajcached.execution.live_processes import RESTARTED, LiveProcesses
 from trajcached.execution.private_folder import PrivateFolder
 from trajcached.execution.rollout import OVERLAP, StepOutcome
 from trajcached.execution.uploads import Upload
@@ -38,11 +39,11 @@ class Rollouts:
         db: Database,
         private_folder: PrivateFolder,
         engine: Engine,
-        executor: Executor,
+        live: LiveProcesses,
         containers: Containers,
     ) -> None:
         self._ledger, self._graph, self._events, self._branches = db.ledger, db.graph, db.events, db.branches
-        self._engine, self._executor, self._containers = engine, executor, containers
+        self._engine, self._live, self._containers = engine, live, containers
         self.private_folder = private_folder
         # All who use a branch share one rollout. Both are changed under the ledger's lock.
         self._in_use: dict[BranchId, BranchRollout] = {}
@@ -125,9 +126,9 @@ class Rollouts:
                     return None
                 container, copy = self._containers.busy(rollout.key), None
                 if may_store and not (container and container.secrets):
-                    self._executor.checkpoint(rollout)
+                    self._live.checkpoint(rollout)
                 else:
-                    copy = self._executor.copy_processes(rollout)
+                    copy = self._live.copy_processes(rollout)
                 return self._branches.point(rollout.branch), copy
 
         with self._using(branch.record.id) as rollout:
@@ -153,13 +154,13 @@ class Rollouts:
         Gives None if the branch has no processes any more, or has taken another step.
         """
         async with self.alone(branch.record.id) as owner:
-            await in_thread(lambda _: self._executor.catch_up(owner))
+            await in_thread(lambda _: self._live.catch_up(owner))
             has_processes = owner.is_live and self._containers.busy(owner.key)
             if not has_processes or self._branches.has_acted(owner.branch, branch.record.length):
                 return None
             with self._rollout(None, self._branches.point(owner.branch)) as guest:
                 try:
-                    await in_thread(lambda _: self._executor.hand_over(owner, guest, lost))
+                    await in_thread(lambda _: self._live.hand_over(owner, guest, lost))
                     return await self._engine.execute(guest, call, LIVE, transcript), guest.branch
                 finally:
                     await self._engine.discard(guest.key)
@@ -172,7 +173,7 @@ class Rollouts:
     def catch_up(self, branch_id: BranchId) -> Branch:
         """The branch, with all that its processes have written in its head. Blocks."""
         with self._using(branch_id) as rollout:
-            self._executor.catch_up(rollout)
+            self._live.catch_up(rollout)
             return rollout.branch
 
     def files_now(self, target: Target) -> StateId:
@@ -180,7 +181,7 @@ class Rollouts:
         if not (target.branch and self._containers.busy(target.branch.record.id)):
             return target.state
         with self._using(target.branch.record.id) as rollout:
-            return self._executor.peek(rollout)
+            return self._live.peek(rollout)
 
     @asynccontextmanager
     async def sharing(self, target: Target) -> AsyncIterator[BranchRollout]:
@@ -214,7 +215,7 @@ class Rollouts:
     async def tidy(self) -> None:
         """Release the live branches whose lifetime is over, and close containers that have long been idle."""
         now = clock.now_ns()
-        expired = [each for each in self._live() if self._branches.get(each).released_ns(now)]
+        expired = [each for each in self._live_branches() if self._branches.get(each).released_ns(now)]
         await self.release([each for each in expired if each not in self._in_use])
         if self._containers.has_overdue:
             await in_thread(lambda _: self._containers.close_overdue())
@@ -226,16 +227,16 @@ class Rollouts:
         async def put_to_sleep(branch_id: BranchId) -> None:
             async with turns, self.alone(branch_id) as rollout:
                 try:
-                    await in_thread(lambda _: self._executor.checkpoint(rollout))
+                    await in_thread(lambda _: self._live.checkpoint(rollout))
                 except (TrajCacheError, OSError) as cause:
                     await self._engine.end(rollout, f"{RESTARTED}, and {NO_CHECKPOINT}{cause}")
 
         async with trio.open_nursery() as nursery:
-            for branch_id in self._live():
+            for branch_id in self._live_branches():
                 nursery.start_soon(put_to_sleep, branch_id)
         await in_thread(lambda _: self._containers.close_all())
 
-    def _live(self) -> list[BranchId]:
+    def _live_branches(self) -> list[BranchId]:
         """A fork that is being made has a container before it exists."""
         return [
             key for key in self._containers.live() if isinstance(key, BranchId) and self._branches.find(key)

@@ -114,3 +114,29 @@ def test_many_commands_at_once_all_land(each_driver, pool):
         assert client.read_file(result.state, str(number)) == b"%d\n" % number
     assert len(client.read_file(branch.head(), "list").split()) == 32
     assert not client.describe(branch).branch.live
+
+
+def test_a_step_whose_branch_moved_while_it_queued_is_not_recorded(start_daemon, pool):
+    client, gate = start_daemon(config="[limits]\nrunning_steps = 1").client(), Gate()
+    branch, other = client.branch(workspace(client), 2, reuse="first")
+    pool.submit(other.sh, gate.command)
+    gate.reached()
+    queued = pool.submit(branch.sh, "cat note")
+    eventually(lambda: client.admin.stats().queued_steps, "the step is queued")
+    moved = client.write_file(branch, "note", "new").state
+    gate.open()
+    assert queued.result().stdout == b"new"
+    assert client.sh(moved, "cat note", reuse="first").status == "executed"
+
+
+def test_a_replay_does_not_wait_for_an_answer_from_an_overlapping_command(shared_daemon, pool):
+    client = shared_daemon.client()
+    [branch] = client.branch(workspace(client))
+    branch.sh(f"{Gate().sleep} &")
+    waiting = pool.submit(branch.sh, WAIT_FOR_REPLY)
+    wait_for_file(client, branch, "request")
+    branch.sh("until [ -e request ]; do sleep 0.02; done; touch reply")
+    assert waiting.result().ok
+    [fork] = branch.fork(accept_inexact=True)
+    assert "differed when it was replayed" in client.describe(fork).branch.inexact
+    client.release(branch, fork)
