@@ -89,6 +89,11 @@ def _raw_call(
 
 def _run_command(scene: Scene, words: list[str]) -> None:
     daemon = scene.daemon
+    if words[0] == "forward":  # until it has printed its address
+        with subprocess.Popen([BIN / "trajctl", *words], env=daemon.env, stdout=subprocess.PIPE) as forward:
+            assert forward.stdout and forward.stdout.readline()
+            forward.terminate()
+        return
     if words != ["serve"]:
         daemon.trajctl(*words, cwd=scene.folder, stdin=subprocess.DEVNULL)
         return

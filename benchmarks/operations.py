@@ -1,10 +1,11 @@
 """Every RPC and every `trajctl` command, as work on a `Scene`. In each, `s` is the scene and `x` what `fresh` gave."""
 
 import os
+import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from benchmarks.scene import Scene
+from benchmarks.scene import PORT, Scene
 from trajcache.records import Outcome
 
 Fields = dict[str, Any]
@@ -44,6 +45,11 @@ def _first_step(s: Scene) -> Fields:
 def _memory(s: Scene, _: object) -> list[Fields]:
     pieces = [{"data": s.image[at : at + _PIECE_BYTES]} for at in range(0, len(s.image), _PIECE_BYTES)]
     return [{"target": "tree"}, *pieces, {"last": True}]
+
+
+def _connect_once(s: Scene, branch: str) -> None:
+    with s.client.forward(branch, PORT) as address, socket.create_connection(address) as peer:
+        peer.recv(1)
 
 
 def _export(kind: str, job: str) -> Operation:
@@ -91,6 +97,10 @@ OPERATIONS = [
               "Exec", lambda s, x: {"target": x, "action": _action("touch", x)}, Scene.branch),
     Operation("interrupt", FLAT, "interrupt {x}", lambda s, x: s.client.interrupt(x),
               "Interrupt", lambda s, x: {"branch": x}, Scene.running),
+    Operation("start", FLAT, "shell {x} -- true", lambda s, x: s.client.start(x, ["true"]).wait(),
+              "Start", lambda s, x: [{"start": {"branch": x, "action": _action("true")}}], Scene.branch),
+    Operation("forward", FLAT, f"forward {{x}} {PORT}", _connect_once,
+              "Forward", lambda s, x: [{"branch": x, "port": PORT}], Scene.listening),
     Operation("checkpoint, no processes", FLAT, "checkpoint {s.long}", lambda s, x: s.client.checkpoint(s.long),
               "Checkpoint", lambda s, x: {"target": s.long}),
     Operation("log", "steps", "log {s.long}", lambda s, x: s.client.log(s.long),

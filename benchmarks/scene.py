@@ -15,6 +15,7 @@ from tests.support import eventually
 from trajcache import Client
 from trajcache.records import Outcome
 
+PORT = 7000
 FILES_PER_SIZE = 20
 _FILES_PER_FOLDER = 100
 
@@ -82,6 +83,13 @@ class Scene:
     def written_mount(self) -> Path:
         ((path := self.mount()) / "d0/note").write_text(self.unique())
         return path
+
+    def listening(self) -> str:
+        """A branch with a server that closes each connection to PORT."""
+        serve = f"import socket; s = socket.create_server(('', {PORT})); print('up')\nwhile 1: s.accept()[0].close()"
+        server = self.client.start(branch := self.branch(), ["python3", "-uIS", "-c", serve])
+        self._cleanup.enter_context(server).read_until("up")
+        return branch
 
     def running(self) -> str:
         """A branch whose command has begun."""
