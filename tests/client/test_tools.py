@@ -258,6 +258,18 @@ def test_volatile_patterns_mask_only_what_they_match():
     assert mask(b"Ran 3 tests in 0.01s\nOK\n") != mask(b"Ran 2 tests in 0.01s\nOK\n")
 
 
+def test_an_amendment_adds_to_the_shipped_patterns_and_a_fault_is_placed_in_the_users_own_list():
+    def mask(patterns, output):
+        return toolbox_of(sh={"volatile": patterns}).resolve(call("sh", command="x")).volatile.mask(output)
+
+    assert mask(["took .*"], b"Ran 3 tests in 0.01s\ntook 4") == b"Ran 3 tests in \n"
+    assert mask([], b"Ran 3 tests in 0.01s") == b"Ran 3 tests in 0.01s"
+    assert mask(["x"], b"the benchmark finished in 0.01s") == b"the benchmark finished in 0.01s"
+    for fault in ("(", {"path": "./build"}):
+        with pytest.raises(InvalidInput, match=r"volatile\[0\]"):
+            mask([fault], b"")
+
+
 def test_a_read_that_can_be_undone_is_a_contradiction():
     claims = toolbox_of(look={"mutates": False}, undo={"inverse_of": "look"}).claims
     assert "look claims to change nothing" in str(claims.contradictions[0])

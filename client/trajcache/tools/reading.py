@@ -46,6 +46,10 @@ def read_tools(data: bytes, source: str) -> dict[str, Tool]:
         for index, pattern in enumerate(tool.volatile):
             if isinstance(pattern, str):
                 _check_pattern(pattern.encode(), where, f"volatile[{index}]")
+            elif not {".", ".."}.isdisjoint(pattern.path.split("/")):
+                refuse(
+                    where, f"volatile[{index}].path", "has `.` or `..`; a relative path matches in any folder"
+                )
     return tools
 
 
@@ -59,7 +63,7 @@ def _tool(name: str, entry: Any, where: str) -> Tool:
     if name in SHIPPED_TOOLS and tool.run is None and tool.args is None:
         shipped = SHIPPED_TOOLS[name]
         if tool.volatile:
-            tool = replace(tool, volatile=list(dict.fromkeys([*shipped.volatile, *tool.volatile])))
+            tool = replace(tool, volatile=list(dict.fromkeys([*tool.volatile, *shipped.volatile])))
         return replace(shipped, **{field: getattr(tool, field) for field in entry})
     return tool
 

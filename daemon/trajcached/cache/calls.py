@@ -58,8 +58,11 @@ class Call(Struct, frozen=True):
         return {**dict(config.env), **self.action.env, **secrets, **self.invocation.env}
 
     def with_fixed_variables(self) -> "Call":
-        """As a recipe runs it on an image. Steps that run no program have no variables."""
-        if self.action.tool in EDIT_TOOLS:
+        """As a recipe runs it on an image. Steps that run no program have no variables.
+
+        A session would carry them into every rollout that starts from the recipe.
+        """
+        if self.action.tool in EDIT_TOOLS or self.action.session:
             return self
         action = replace(self.action, fixed_variables=True)
         return replace(self, action=action, digest=action.digest())

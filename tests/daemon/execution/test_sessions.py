@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from tests.daemon.cache.plain_support import make_image
 from tests.daemon.support import statuses, workspace
 from tests.support import require_root
 from trajcache.errors import InvalidInput
@@ -275,6 +276,14 @@ def test_a_recipe_can_open_a_session_that_is_pushed_pulled_collected_and_checked
         client.space.gc(0)
         assert client.space.fsck().problems == ()
         assert client.sh(state, "echo ${#BIG} $PWD", session="main").stdout == b"228893 /tmp\n"
+
+
+def test_a_session_that_a_recipe_opens_in_an_image_has_the_variables_of_any_other(client, tmp_path):
+    make_image(tmp_path)
+    image = client.import_path(tmp_path, rootfs=True)
+    opened = client.realize({"base": image, "steps": [{"argv": ["true"], "session": "main"}]})
+    ours, theirs = (client.sh(state, "export -p", session="main").stdout for state in (opened, image))
+    assert b"PATH" in ours and ours == theirs
 
 
 def test_a_session_works_for_another_user_and_says_when_there_is_no_bash(client, tmp_path):
