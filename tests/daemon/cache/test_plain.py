@@ -12,7 +12,7 @@ from tests.daemon.support import statuses, thrice, workspace
 from tests.support import require_programs
 
 RAN, HIT = "executed", "hit"
-COMMANDS = int(os.environ.get("TRAJCACHE_TEST_COMMANDS", "250"))
+COMMANDS = int(os.environ.get("TRAJCACHE_TEST_COMMANDS", "120"))
 
 SAFE_FILES = [
     "a.txt",

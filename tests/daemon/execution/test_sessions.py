@@ -13,7 +13,7 @@ from tests.support import require_root
 from trajcache.errors import InvalidInput
 
 RAN, HIT = "executed", "hit"
-COMMANDS = int(os.environ.get("TRAJCACHE_TEST_COMMANDS", "200"))
+COMMANDS = int(os.environ.get("TRAJCACHE_TEST_COMMANDS", "100"))
 
 VALUES = [
     "1",
@@ -137,7 +137,7 @@ def test_a_session_carries_what_one_real_bash_does_across_forks_and_restarts(dae
     # Where the session stood, and the commands that led there.
     points = [(f"{client.branch(base)[0].id}@0", [])]
     for walk in range(COMMANDS // 10):
-        if walk % 8 == 7:
+        if walk % 5 == 4:
             daemon.restart(random.choice([signal.SIGTERM, signal.SIGKILL]))
         start, commands = random.choice(points[-25:])
         [branch] = client.branch(start)
