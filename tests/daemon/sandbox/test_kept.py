@@ -233,3 +233,26 @@ def test_commands_leave_no_descriptors_in_the_keeper_of_a_live_sandbox(sandbox):
     for terminal in [None, TerminalSize(24, 80)] * 10:
         assert sandbox.start(Command([b"true"]), terminal).follow(print) == (0, "exited")
     eventually(lambda: held() <= before, "they are closed")
+
+
+def test_a_terminal_controls_its_command_and_a_port_can_be_reached(sandbox):
+    program = """
+import socket
+with socket.create_server(("", 80)) as server, open("/dev/tty", "w") as terminal:
+    print("up", file=terminal, flush=True)
+    server.accept()[0].sendall(input().encode())
+"""
+    with pytest.raises(ConnectionRefusedError):
+        sandbox.connect(80)
+    process = sandbox.start(Command([word.encode() for word in python(program)]), TerminalSize(24, 80))
+    shown = bytearray()
+    with ThreadPoolExecutor(1) as thread:
+        ending = thread.submit(process.follow, lambda _, data: shown.extend(data))
+        try:
+            eventually(lambda: b"up" in shown, "it listens")
+            process.write(b"typed\n")
+            with sandbox.connect(80) as connection:
+                assert connection.recv(9) == b"typed"
+            assert ending.result(60) == (0, "exited")
+        finally:
+            process.cancel()

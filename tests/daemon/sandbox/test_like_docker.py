@@ -8,6 +8,7 @@ from tests.daemon.sandbox.support import is_running, output, run, run_in_detail,
 from tests.podman_support import private_podman
 from tests.support import require
 from trajcache.actions import Limits
+from trajcached.sandbox import Command, TerminalSize
 
 # Each line must print the same here as in podman.
 PROBES = """
@@ -118,3 +119,13 @@ def test_a_timeout_ends_what_su_started_and_spares_the_rest(image):
     script = f"su nobody -s /bin/sh -c 'echo up; setsid sleep {new}'"
     assert run_in_detail(image, script, limits=Limits(output_bytes=1)).finish.ending == "output"
     assert (is_running(old), is_running(new)) == (True, False)
+
+
+def test_a_users_terminal_is_their_own(image):
+    shown = bytearray()
+    command = Command([b"sh", b"-c", b"stat -c '%U %a' $(tty) > /dev/tty"], user="nobody")
+    assert image.start(command, TerminalSize(24, 80)).follow(lambda _, data: shown.extend(data)) == (
+        0,
+        "exited",
+    )
+    assert shown == b"nobody 620\r\n"
