@@ -77,6 +77,7 @@ _OUTCOME = {"outcome": {"status": "done", "authority": "AUTHORITY_RUNTIME", "pro
 OPERATIONS = [
     Operation("import", "files", "import {x}", lambda s, x: s.client.import_path(x),
               "Import", lambda s, x: [{"host_path": bytes(x)}], Scene.new_files),
+    Operation("build, cached", "files", "build {x}", lambda s, x: s.client.build(x), fresh=Scene.built_folder),
     Operation("name", "steps", "name recipe.json", lambda s, x: s.client.name(s.recipe), "Name", _recipe),
     Operation("realize, cached", "steps", "realize recipe.json", lambda s, x: s.client.realize(s.recipe),
               "Realize", _recipe),

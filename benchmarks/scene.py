@@ -13,6 +13,7 @@ from benchmarks.harness import run, scratch
 from tests.daemons import Daemon
 from tests.support import eventually
 from trajcache import Client
+from trajcache.images import Build
 from trajcache.records import Outcome
 
 PORT = 7000
@@ -75,6 +76,12 @@ class Scene:
     def new_files(self) -> Path:
         """A folder that no import has seen."""
         run("cp", "-al", self.files, folder := self.folder / self.unique())
+        return folder
+
+    def built_folder(self) -> Path:
+        """A Dockerfile's folder whose image is in the store, so that no builder is timed."""
+        ((folder := self.new_files()) / "Dockerfile").write_text("FROM scratch\n")
+        self.client.tag(Build(folder / "Dockerfile", folder).tag, "tree")
         return folder
 
     def mount(self) -> Path:

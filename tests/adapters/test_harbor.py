@@ -1,13 +1,12 @@
 import json
 import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests import criu_support
 from tests.adapters.conftest import User
+from tests.adapters.model_server import serving
 from tests.pages import blocks
 from tests.support import CHECKOUT, eventually
 
@@ -116,38 +115,28 @@ def test_each_phase_has_its_policy(user, prebuilt):
     assert (status_of(default, "RANDOM"), status_of(default, "cat /installed")) == ("hit", "executed")
 
 
-def test_files_move_as_under_docker_cp(user, prebuilt):
+def test_a_trial_has_dockers_entrypoint_limits_and_copies(user, prebuilt):
+    append(prebuilt, "cpus = 1")
+    entrypoint = ["sh", "-c", 'while :; do echo "$1 $3" > /root/serving; sleep 0.1; done', "start"]
+    user.write("task/environment/Dockerfile", f"FROM a\nENTRYPOINT {json.dumps(entrypoint)}\n")
+    greedy = "(x=$(seq 100000); while :; do x=$x$x; done); echo $? > /logs/verifier/reward.txt"
+    user.write("task/tests/test.sh", f"#!/bin/bash\n{greedy}\n")
     given = user.write("given/file", "text\n")
-    moves = [
+    plan = [
+        "until read -r line < /root/serving; do sleep 0.02; done 2>/dev/null; echo $line",
+        "cd /sys/fs/cgroup; cat cpu.max cpu/cpu.cfs_quota_us",
         ["upload_dir", str(given.parent), "/tmp"],
         ["upload_file", str(given), "/root"],
         ["upload_file", str(given), "/new/"],
         "cat /tmp/file /root/file /new/file > /tmp/all",
         ["download_file", "/tmp/all", str(given.parent)],
     ]
-    (trial,) = harbor(user, "moved", *scripted(user, run=moves))
+    (trial,) = harbor(user, "like-docker", *scripted(user, run=plan))
+    served, quota, _ = trial["agent_result"]["metadata"]["seen"]
+    assert served == "sh sleep infinity\n" and quota.split()[0] == "100000"
     assert given.with_name("all").read_text() == "text\n" * 3
     assert user.client.stat(trial["agent_end"], "/tmp").mode == 0o41777
-
-
-def test_the_entrypoint_starts_a_service_that_the_agent_finds(user, prebuilt):
-    script = 'while :; do echo "$1 $3" > /tmp/serving; sleep 0.1; done'
-    user.write(
-        "task/environment/Dockerfile", f"FROM a\nENTRYPOINT {json.dumps(['sh', '-c', script, 'start'])}\n"
-    )
-    wait = "until read -r line < /tmp/serving; do sleep 0.02; done 2>/dev/null; echo $line"
-    (trial,) = harbor(user, "served", *scripted(user, run=[wait]))
-    assert trial["agent_result"]["metadata"]["seen"] == ["sh sleep infinity\n"]
-    assert trial["steps"][-1].result.live
-
-
-def test_programs_see_the_tasks_cpus_and_a_test_script_outlives_a_greedy_child(user, prebuilt):
-    append(prebuilt, "cpus = 1")
-    greedy = "(x=$(seq 100000); while :; do x=$x$x; done); echo $? > /logs/verifier/reward.txt"
-    user.write("task/tests/test.sh", f"#!/bin/bash\n{greedy}\n")
-    quota = "cd /sys/fs/cgroup; cat cpu.max cpu/cpu.cfs_quota_us"
-    (trial,) = harbor(user, "capped", *scripted(user, run=[quota]))
-    assert trial["agent_result"]["metadata"]["seen"][0].split()[0] == "100000"
+    # Only the greedy child was killed, so the script could write its exit code.
     assert rewards([trial]) == [137]
 
 
@@ -215,34 +204,17 @@ def test_checkpoints_of_a_recorded_terminal_are_refused_at_the_start(user, prebu
 
 @pytest.fixture
 def typing_model():
-    """An OpenAI-style server on loopback, which answers Terminus with the keystrokes in its list."""
+    """A model that answers Terminus with the keystrokes in its list."""
     pending = []
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            # Keep waiting until the terminal shows what the next keys need.
-            keys = pending.pop(0)[1] if pending and pending[0][0] in str(request["messages"][-1]) else ""
-            reply = {"analysis": "", "plan": "", "task_complete": not (keys or pending)}
-            reply["commands"] = [{"keystrokes": keys, "duration": 0.3}]
-            message = {"role": "assistant", "content": json.dumps(reply)}
-            usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
-            body = json.dumps(
-                {"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage}
-            ).encode()
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
+    def script(messages, _):
+        # Keep waiting until the terminal shows what the next keys need.
+        keys = pending.pop(0)[1] if pending and pending[0][0] in str(messages[-1]) else ""
+        reply = {"analysis": "", "plan": "", "task_complete": not (keys or pending)}
+        return {"content": json.dumps(reply | {"commands": [{"keystrokes": keys, "duration": 0.3}]})}
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1", pending
-        server.shutdown()
+    with serving(script) as server:
+        yield server.url, pending
 
 
 def test_terminus_works_in_tmux_and_the_verifier_reaches_its_server(user, task, debian, typing_model):

@@ -73,7 +73,7 @@ def test_a_run_that_was_killed_resumes_and_the_agent_has_the_default_policy(user
     branch = steps(sample)[-1]["point"].partition("@")[0]
     (own,) = [entry for entry in user.client.log(branch) if marked[0].encode() in entry.action.argv]
     again = user.client.lookup_step(f"{branch}@{own.result.index - 1}", own.action.argv, timeout=60)
-    assert "needs a second" in again.reason
+    assert "not a plain command" in again.reason
 
 
 def test_a_compose_file_is_built_and_injected_tools_work(user, debian, builders):

@@ -50,7 +50,8 @@ class Build(Struct, frozen=True):
     builder: Builder | None = None
     ignored: bytes = b""
 
-    def key(self) -> str:
+    @property
+    def tag(self) -> str:
         """Unlike Harbor's own hash of a task, this covers modes, symlinks and `.git`."""
         if not self.context.is_dir():
             raise InvalidInput(f"{self.context} is not a folder, so it cannot be a build's context")
@@ -58,7 +59,7 @@ class Build(Struct, frozen=True):
         for path, relative, status in walk(bytes(self.context)):
             if not (_BYTECODE.search(relative) or re.fullmatch(self.ignored, relative)):
                 entries.append((relative, status.st_mode, _contents(path, status)))
-        return _KEY.of(text, ignore_rules(self.dockerfile, self.context), entries).hex()[:32]
+        return "build/" + _KEY.of(text, ignore_rules(self.dockerfile, self.context), entries).hex()[:32]
 
 
 def _contents(path: bytes, status: os.stat_result) -> bytes:
@@ -80,7 +81,7 @@ _remembered_digest = lru_cache(100_000)(_digest)
 
 
 def built(client: "Client", order: Build, refresh: Refresh, on_log: OnLog | None = None) -> StateId:
-    tag = f"build/{order.key()}"
+    tag = order.tag
 
     def build() -> StateId:
         with tempfile.TemporaryDirectory(prefix="trajcache-build-") as folder:

@@ -1572,7 +1572,7 @@ class FileInfo(_message.Message):
     path: _builtins.bytes
     mode: _builtins.int
     """st_mode, file type included. When putting, no type means a regular file, and 0 keeps the mode and owner of
-    the file that is replaced, or gives 0644.
+    the file that is replaced, or gives 0644. A folder that exists always keeps its mode.
     """
     uid: _builtins.int
     """When putting, unset means the owner of the file that is replaced, or else root."""
