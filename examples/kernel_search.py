@@ -10,15 +10,15 @@ import sys
 from trajcache import Branch, Client
 
 START_KERNEL = """
-python3 -m ipykernel_launcher -f kernel.json >kernel.log 2>&1 &
-until [ -s kernel.json ]; do sleep 0.05; done
+python3 -m ipykernel_launcher -f /tmp/kernel.json >kernel.log 2>&1 &
+until [ -s /tmp/kernel.json ]; do sleep 0.05; done
 """
 # Sends its argument to the kernel as one cell, and prints the value of `cards` afterwards.
 RUN_CELL = """
 import sys
 from jupyter_client import BlockingKernelClient
 
-kernel = BlockingKernelClient(connection_file="kernel.json")
+kernel = BlockingKernelClient(connection_file="/tmp/kernel.json")
 kernel.load_connection_file()
 reply = kernel.execute(sys.argv[1], user_expressions={"cards": "cards"}, reply=True, timeout=60)
 print(reply["content"]["user_expressions"]["cards"]["data"]["text/plain"])
@@ -60,7 +60,7 @@ def main() -> None:
     with Client() as client:
         # The lifetime releases the kernels that the search leaves behind.
         (root,) = client.branch(client.empty(), lifetime=600)
-        root.sh(START_KERNEL)
+        root.sh(START_KERNEL, timeout=60)
         print(*search(root), sep="\n")
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 def out(branch, command, **options):
-    result = branch.sh(command, timeout=120, **options)
+    result = branch.sh(command, timeout=60, **options)
     assert result.ok, (result.stdout, result.stderr)
     return result.stdout.decode().strip()
 

@@ -195,10 +195,10 @@ def test_siblings_get_fresh_entropy_regions(daemon, tmp_path):
 def test_a_started_process_goes_on_in_a_fork_and_stays_attached_in_the_parent(daemon):
     [parent] = daemon.client().branch(daemon.client().empty())
     with parent.start(["bash", "--norc"], tty=True) as shell:
-        shell.write("x=$SRANDOM; trap 'echo $x >/tmp/x; exit' TERM; echo $x >/tmp/first\n")
+        shell.write("x=$SRANDOM; trap 'echo $x >/tmp/x' EXIT; echo $x >/tmp/first\n")
         value = out(parent, f"{until('[ -s /tmp/first ]')}; cat /tmp/first")
         [fork] = parent.fork()
-        assert out(fork, f"pkill -f 'norc$'; {until('[ -s /tmp/x ]')}; cat /tmp/x") == value
+        assert out(fork, f"pkill -HUP -f 'norc$'; {until('[ -s /tmp/x ]')}; cat /tmp/x") == value
         shell.write("exit 7\n")
         assert shell.wait() == 7
 

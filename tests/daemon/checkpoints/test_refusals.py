@@ -63,6 +63,15 @@ def test_a_traced_process_is_refused_and_a_step_of_checkpoints_says_so(daemon):
     assert parent.fork(files_only=True)[0].sh("pgrep strace").exit_code == 1
 
 
+def test_a_job_that_holds_its_terminal_open_by_name_is_refused(daemon):
+    parent = SHELL.on(daemon.client())
+    out(
+        parent,
+        f"tmux new -d bash; tmux send-keys 'sleep 999 3</dev/tty' Enter; {until('pgrep -f ^sleep.999')}",
+    )
+    assert "has /dev/tty open" in (cause := refusal(parent)) and "RLIMIT" not in cause
+
+
 def test_a_database_that_was_just_made_can_be_written_in_a_fork(daemon):
     [parent] = daemon.client().branch(daemon.client().empty())
     in_background(

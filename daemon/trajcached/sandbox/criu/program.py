@@ -30,11 +30,12 @@ echo >/proc/$PPID/fd/{_REACHED} && read -r _ </proc/$PPID/fd/{_GO_ON}
 """
 _COMMON_OPTIONS = ("--no-default-config", "--manage-cgroups=ignore", "--tcp-established", "--file-locks")
 _ERROR = re.compile(r"Error \([^)]*\): (.*)")
-_HARMLESS_ERRORS = ("Can't setup RLIMIT_NOFILE for self", "Dumping FAILED", "Restoring FAILED")
+_HARMLESS_ERROR = re.compile("Can't setup RLIMIT_NOFILE for self|Dumping FAILED|Restoring FAILED")
 _UNACCEPTED = "In-flight connection"
 _EXPLANATIONS = {
     "Can't get rlimit": "a process runs as another user, and the daemon lacks CAP_SYS_RESOURCE",
     _UNACCEPTED: "a connection has not been accepted yet",
+    "ctty inheritance detected": "a job in a terminal has /dev/tty open, as `less` and `ssh` do",
     "Unexpected rt vDSO area bounds": "this CRIU is too old for this kernel",
 }
 
@@ -225,7 +226,7 @@ def _spawn(
 
 
 def _cause(log: str, status: int) -> str:
-    errors = [error for error in _ERROR.findall(log) if not error.startswith(_HARMLESS_ERRORS)]
+    errors = [error for error in _ERROR.findall(log) if not _HARMLESS_ERROR.search(error)]
     said = "; ".join(errors[:2] or log.splitlines()[-1:])[:400] or f"it ended with status {status}"
     explanation = next((text for sign, text in _EXPLANATIONS.items() if sign in said), "CRIU failed")
     return f"{explanation} ({said})"
