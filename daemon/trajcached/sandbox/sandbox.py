@@ -103,7 +103,10 @@ class Sandbox:
                 if not self._prepare(command.network, self._caps_for(command)):
                     raise Refused("no process fits in so little memory")
                 if terminal:
-                    streams.add_terminal(self._volatile[b"/dev"], terminal)
+                    failure, masters = self.link.ask("open_terminal")
+                    if failure:
+                        raise Refused(f"the sandbox cannot open a terminal: {failure}")
+                    streams.add_terminal(masters[0], terminal)
                     command = replace(command, env={b"TERM": b"xterm", **command.env})
                 else:
                     streams.add_outputs(command.merge_stderr)

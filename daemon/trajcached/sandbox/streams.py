@@ -76,9 +76,8 @@ class Streams:
         """It stays the caller's to close."""
         self._pass("extra", descriptor)
 
-    def add_terminal(self, devices: int, size: TerminalSize) -> None:
-        """`devices` is the sandbox's /dev."""
-        master = os.open("pts/ptmx", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK, dir_fd=devices)
+    def add_terminal(self, master: int, size: TerminalSize) -> None:
+        """Takes over a new master of the sandbox's terminals."""
         self.outputs[master] = 1
         self.input = os.dup(master)
         fcntl.ioctl(master, _LOCK_TERMINAL, bytes(4))

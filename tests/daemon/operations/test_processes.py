@@ -326,6 +326,7 @@ def test_started_processes_are_in_forks_and_outlast_a_clean_restart():
         pair = [branch.start(["cat"], tty=tty) for tty in (False, True)]
         with branch.fork()[0] as fork:
             assert fork.sh(census).stdout == b"2\n?pts/0"
+            assert read_all(fork.start(["tty"], tty=True)) == b"/dev/pts/1\r\n"
         for process in pair:
             process.write("still attached\n")
             process.read_until("still attached", timeout=PATIENCE)

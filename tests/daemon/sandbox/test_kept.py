@@ -171,6 +171,12 @@ client.recv(1)
     assert "port" in run_in_detail(sandbox, "true").finish.disturbed
 
 
+@pytest.mark.parametrize("path", ["/dev/pts", "/dev/pts/ptmx", "/dev/mqueue"])
+def test_a_changed_mode_in_the_kernels_folders_disturbs_the_next_command(sandbox, path):
+    assert not run_in_detail(sandbox, ["chmod", "700", path]).finish.disturbed
+    assert "mode" in run_in_detail(sandbox, "true").finish.disturbed
+
+
 def test_passing_files_leave_no_volatile_files(sandbox):
     output(sandbox, "touch /dev/shm/a /dev/b /etc/hosts; rm /dev/shm/a /dev/b")
     assert not sandbox.has_volatile_files()

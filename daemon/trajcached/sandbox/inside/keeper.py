@@ -11,7 +11,7 @@ import socket
 import time
 from typing import Any
 
-from . import linux, processes, traffic, users, volatile, walls, wire, without_cgroups
+from . import kernel_folders, linux, processes, traffic, users, volatile, walls, wire, without_cgroups
 from .jobs import KILLED, Job
 from .spawn import NotStarted, spawn
 
@@ -103,6 +103,8 @@ class Keeper:
             job.facts["disturbed"] = "earlier commands had left processes or System V objects"
         elif traffic.has_lingering_ports():
             job.facts["disturbed"] = "an earlier command's connection still held a port"
+        elif kernel_folders.has_changed_modes():
+            job.facts["disturbed"] = "an earlier command had changed the mode of /dev/pts or /dev/mqueue"
         for other in self._jobs.values():
             other.is_alone = False
         job.is_alone = not self._has_children
@@ -169,6 +171,14 @@ class Keeper:
         except OSError:  # a kernel without IPv6
             descriptors = []
         self._hand_over(None, descriptors)
+
+    def on_open_terminal(self) -> None:
+        try:
+            master = os.open("/dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
+        except OSError as error:
+            self._hand_over(error.strerror, [])
+        else:
+            self._hand_over(None, [master])
 
     def on_open_process(self) -> None:
         self._hand_over(None, [linux.open_process(1)])

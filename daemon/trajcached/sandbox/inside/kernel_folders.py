@@ -17,6 +17,7 @@ _MASKED = (
     "/sys/devices/virtual/powercap",
 )
 _READ_ONLY = tuple(f"/proc/{name}" for name in ("bus", "fs", "irq", "sys", "sysrq-trigger"))
+_MODES = {"/dev/pts": 0o755, "/dev/pts/ptmx": 0o666, "/dev/mqueue": 0o1777}
 # What runtimes read in order to size their thread pools and heaps.
 _SYSTEM_FACTS = ("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage")
 # Java ignores its caps unless it finds all of these.
@@ -85,6 +86,12 @@ class KernelFolders:
                 for name in set(names.split(",")) - {names}:
                     os.symlink(names, f"{groups}/{name}")
         linux.restrict(top, linux.READ_ONLY)
+
+
+def has_changed_modes() -> bool:
+    """In a keeper. These are all that a step can change in the kernel's folders, besides the volatile files."""
+    found = {path: os.stat(path) for path in _MODES}
+    return any((each.st_mode & 0o7777, each.st_uid) != (_MODES[path], 0) for path, each in found.items())
 
 
 def _build_proc() -> None:
