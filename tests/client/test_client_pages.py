@@ -61,7 +61,7 @@ def test_the_architecture_page_names_only_files_that_exist():
     named = re.findall(r"`([\w./]+(?:\.py|/))`", (CHECKOUT / "docs/architecture.md").read_text())
     found = (
         path
-        for top in ("client", "daemon", "fusefs", "proto", "tests")
+        for top in ("client", "daemon", "fusefs", "proto", "tests", "benchmarks")
         for path in CHECKOUT.glob(f"{top}/**/*")
     )
     paths = "\n".join(f"{path}{'/' * path.is_dir()}" for path in found)
