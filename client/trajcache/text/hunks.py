@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 _CONTEXT_LINES = 3
 # The search for the fewest edits may make this many comparisons, and this many more for each line.
-_WORK, _WORK_PER_LINE = 2000, 8
+# Trying an edit costs as much as several.
+_WORK, _WORK_PER_LINE, _WORK_PER_EDIT = 20_000, 4, 12
 
 _Trail = tuple[int, int, int, int, "_Trail"] | None
 
@@ -105,7 +106,7 @@ def _fewest_edits(old: list[bytes], new: list[bytes], span: _Span) -> list[_Span
             at = first
             while at < end and at + offset < new_end and old[at] == new[at + offset]:
                 at += 1
-            work -= 1 + at - first
+            work -= _WORK_PER_EDIT + at - first
             new_at = at + offset
             if at == end and new_at == new_end:
                 return _in_order(trail)
