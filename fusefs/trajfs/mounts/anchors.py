@@ -83,10 +83,12 @@ class Anchors:
         with self._lock:
             return self._remember(state, line)
 
-    def inherit(self, state: State, line: Line) -> Line:
+    def inherit(self, state: State, line: Line, *, replaces: bool = False) -> Line:
         """The line of a state that was made from one in this line."""
         weight = gaps.weight(state.tree.root)
         with self._lock:
+            if replaces:
+                self._lines.pop(_key(state), None)
             return self._remember(
                 state, Line(weight, line) if abs(weight - line.weight) > LIGHTEST_GAP else line
             )

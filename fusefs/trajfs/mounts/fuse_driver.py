@@ -67,7 +67,7 @@ class FuseBacking:
     def is_lost(self) -> bool:
         return self._watch.is_lost
 
-    def observe(self, intake: Intake) -> Observation:
+    def observe(self, intake: Intake, since_ns: int) -> Observation:
         try:
             advanced, self._advanced = self._advanced, False
             reply = self._server.call(Freeze(self._name, flushed=False, advanced=advanced))
@@ -85,7 +85,7 @@ class FuseBacking:
             if reply.drafts.nodes:
                 with suppress(ServerDied):
                     self._server.call(Thaw(self._name))
-        return Observation(changes, *self._watch.news(reply))
+        return Observation(changes, *self._watch.news(since_ns, reply))
 
     def advance(self) -> None:
         if self._notes:

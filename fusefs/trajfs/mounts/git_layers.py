@@ -192,11 +192,15 @@ class StoredIndexes:
         # That of a submodule or a second work tree, which only a search finds.
         earlier = self._work_trees.get(index_path)
         if index_path not in self._work_trees or (earlier is not None and not uses_it(earlier)):
-            pointers = (
-                path.rpartition(b"/") for path, entry in trees.walk(reader, root) if entry.listing is None
-            )
-            folders = (folder for folder, _, name in pointers if name == DOT_GIT)
-            self._work_trees[index_path] = next(filter(uses_it, folders), None)
+            self._work_trees[index_path] = None
+            for path, entry in trees.walk(reader, root):
+                folder, _, name = path.rpartition(b"/")
+                if (
+                    name == DOT_GIT
+                    and not entry.listing
+                    and (found := git_index.index_of(reader, root, folder))
+                ):
+                    self._work_trees[found[0]] = folder
         return self._work_trees[index_path]
 
 

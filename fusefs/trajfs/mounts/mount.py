@@ -98,8 +98,8 @@ class Backing(Protocol):
     @property
     def kept_bytes(self) -> int: ...
 
-    def observe(self, intake: Intake) -> Observation:
-        """The changes since the intake's base."""
+    def observe(self, intake: Intake, since_ns: int) -> Observation:
+        """The changes since the intake's base. Before `since_ns` the mount was idle, so no fault then was its own."""
 
     def advance(self) -> None:
         """What was last observed is the base from now on. Only for a step's mount."""
@@ -246,7 +246,7 @@ class Mount:
     ) -> Snapshot:
         self._taken, taken_ns = None, time.time_ns()
         intake = Intake(batch, self.base, self._known, processes, keeps_private=keeps_private)
-        seen = self.backing.observe(intake)
+        seen = self.backing.observe(intake, window[0] if window else 0)
         self._read_entropy |= seen.read_entropy
         self._fault = self._fault or seen.fault
         self._disk_may_have_filled |= seen.disk_may_have_filled
@@ -316,7 +316,7 @@ class Mount:
     def _skim(self) -> Observation:
         """Make what has just been written part of the base."""
         with self._store.batch() as unstored:
-            seen = self.backing.observe(Intake(unstored, self.base, {}, "none", skims=True))
+            seen = self.backing.observe(Intake(unstored, self.base, {}, "none", skims=True), 0)
         self.backing.advance()
         return seen
 

@@ -71,15 +71,15 @@ class OverlayBacking:
     def kept_bytes(self) -> int:
         return self._upper.baseline.disk_bytes
 
-    def observe(self, intake: Intake) -> Observation:
+    def observe(self, intake: Intake, since_ns: int) -> Observation:
         handles = [path / plain.HANDLES_FILE for path in self._lower.plain]
         reader = upper.Reader(self._plan, intake, self.path, handles, None if self._plan.at else self._upper)
         changes = reader.changes()
         self._reading = reader.notes, reader.writable
-        read_entropy, fault = self._watch.news() if self._watch else (False, None)
+        read_entropy, fault = self._watch.news(since_ns) if self._watch else (False, None)
         if self._watch and self._lower.has_difference_on_fuse:
             self._count_use(self._watch.requests)
-        disk, since_ns = self._driver.disk, self._observed_ns
+        disk, since_ns = self._driver.disk, max(since_ns, self._observed_ns)
         disk.look()
         self._observed_ns = time.time_ns()
         if disk.full_ns >= since_ns:
@@ -105,6 +105,9 @@ class OverlayBacking:
         ):
             return False
         anchors, requests = self._driver.anchors, self._watch.requests
+        if (line := anchors.line_of(self._plan.state)) is not self._mounted_line:
+            # The mounted state has been given an anchor that its relatives do not share.
+            self._mounted_line, self._line = line, anchors.inherit(state, line, replaces=True)
         anchor = anchors.best(state, self._line)
         if requests < (self._due_requests if anchor is self._judged_anchor else _REQUESTS_PER_MOUNT):
             return False

@@ -105,6 +105,7 @@ class Fault(Struct, frozen=True, array_like=True):
 
     reason: str
     out_of_space: bool = False
+    time_ns: int = 0
 
 
 class Reply(Struct, array_like=True):

@@ -91,15 +91,19 @@ class Watch:
     def is_lost(self) -> bool:
         return not self._server.child.alive
 
-    def news(self, reply: Reply | None = None) -> tuple[bool, Fault | None]:
-        """Whether a region's file was read, and the fault, if there was one."""
+    def news(self, since_ns: int, reply: Reply | None = None) -> tuple[bool, Fault | None]:
+        """Whether a region's file was read, and the fault, if there was one after that time."""
         try:
             reply = reply or self._server.call(self._request)
         except ServerDied as error:
             return True, Fault(str(error))
         last, self._last = self._last, replace(reply, drafts=None)
         self.requests += reply.requests - last.requests
-        return reply.entropy_reads > last.entropy_reads, reply.fault if reply.faults > last.faults else None
+        fault = reply.fault if reply.faults > last.faults else None
+        return (
+            reply.entropy_reads > last.entropy_reads,
+            fault if fault and fault.time_ns >= since_ns else None,
+        )
 
 
 class Servers:

@@ -173,7 +173,7 @@ class Reader:
                 if _is_whiteout(status) or key in self._folders_met:
                     note.hides = True
                     self._note(note)
-                    if name not in earlier or earlier[name]:
+                    if earlier.get(name) or self._intake.settled_child(seen, name):
                         seen.children[name] = None
                     return
                 if stat.S_ISDIR(status.st_mode):

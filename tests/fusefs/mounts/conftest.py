@@ -1,7 +1,10 @@
+from contextlib import ExitStack, closing
+
 import pytest
 
 from tests.fusefs.mounts.rig import Rig
 from tests.support import require_root
+from trajfs.store import Store
 
 
 @pytest.fixture
@@ -16,6 +19,22 @@ def make_rig(store, tmp_path):
     yield make
     for rig in rigs:
         rig.mounter.close()
+
+
+@pytest.fixture(scope="module")
+def make_shared_rig(tmp_path_factory):
+    """Rigs on one store, for a whole module."""
+    require_root()
+    folder = tmp_path_factory.mktemp("rigs")
+    with ExitStack() as cleanup:
+        store = cleanup.enter_context(closing(Store(folder / "store")))
+
+        def make(driver):
+            rig = Rig(store, folder, driver)
+            cleanup.callback(rig.mounter.close)
+            return rig
+
+        yield make
 
 
 @pytest.fixture(params=["fuse", "overlay"])

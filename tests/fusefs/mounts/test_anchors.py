@@ -1,10 +1,12 @@
 import os
 import random
 
+import pytest
+
 from tests.fusefs.mounts.rig import BALLAST, sh, survey
 from tests.fusefs.mounts.test_model import SEEDS, operate
 from tests.support import eventually
-from trajfs.mounts import anchors, kernel
+from trajfs.mounts import anchors, kernel, overlay_driver
 
 
 def test_an_anchor_changes_nothing_that_a_step_makes(overlay):
@@ -126,10 +128,15 @@ def test_a_fork_reads_what_its_parent_wrote_without_fuse(overlay):
     assert len(list(overlay.home.glob("copies/*"))) == 1
 
 
-def test_a_mount_that_began_on_fuse_is_outdated_once_it_need_not_be(overlay):
-    mount = overlay.mount(
-        overlay.state(f"{BALLAST}; mkdir more; cd more; touch $(seq {anchors.LIGHTEST_GAP})")
-    )
+@pytest.mark.parametrize("has_base", [False, True])
+def test_a_mount_that_began_on_fuse_is_outdated_once_it_need_not_be(overlay, monkeypatch, has_base):
+    monkeypatch.setattr(anchors, "LIGHTEST_GAP", 64)
+    monkeypatch.setattr(overlay_driver, "LIGHTEST_GAP", 64)
+    state = overlay.state(f"{BALLAST}; cp -r ballast unchanged")
+    if has_base:
+        overlay.anchor(state)
+        state = overlay.run(state, "touch ballast/*")
+    mount = overlay.mount(state)
     read = "cat ballast/* >/dev/null; echo x >>log"
 
     def step():

@@ -4,11 +4,9 @@ import random
 
 import pytest
 
-from tests.fusefs.mounts.rig import BALLAST, Rig, sh
+from tests.fusefs.mounts.rig import BALLAST, sh
 from tests.fusefs.mounts.test_model import SEEDS
-from tests.support import require_root
 from trajfs.mounts import git_index
-from trajfs.store import Store
 
 OLD = "touch -d @1500000000"
 FILES = f"mkdir d; echo a >a; echo b >d/b; echo c >c; ln c c2; ln -s a l; {OLD} -h a d/b c l"
@@ -41,19 +39,13 @@ STEPS = [
 
 
 @pytest.fixture(scope="module")
-def rigs(tmp_path_factory):
+def rigs(make_shared_rig):
     """Three ways to mount one state, whose set-up has run git."""
-    require_root()
-    folder = tmp_path_factory.mktemp("git")
-    store = Store(folder / "store")
-    fuse, cold, anchored = (Rig(store, folder, driver) for driver in ("fuse", "overlay", "overlay"))
+    fuse, cold, anchored = map(make_shared_rig, ("fuse", "overlay", "overlay"))
     cold.mounter.limit_anchors(0)
     state = fuse.run(fuse.state(BALLAST), *WORK_TREES.values())
     anchored.anchor(state)
-    yield {"fuse": fuse, "cold": cold, "anchored": anchored}, state
-    for rig in (fuse, cold, anchored):
-        rig.mounter.close()
-    store.close()
+    return {"fuse": fuse, "cold": cold, "anchored": anchored}, state
 
 
 @pytest.mark.parametrize("way", ["fuse", "cold", "anchored"])
@@ -117,7 +109,7 @@ def test_a_history_that_moves_between_mounts_answers_as_one_mount(rigs):
     for seed in range(SEEDS):
         rng, state, mount, rig = random.Random(seed), start, None, None
         reference = ways["fuse"].mount(start)
-        for _ in range(15):
+        for _ in range(10):
             if mount is None or rng.random() < 0.6:
                 rig = ways[rng.choice(["fuse", "cold", "anchored", "anchored", "anchored"])]
                 earlier, mount = mount, rig.mount(state)

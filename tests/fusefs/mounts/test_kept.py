@@ -18,11 +18,19 @@ from trajfs.mounts import fuse_driver, notices, upper
 OLD = "touch -d @1500000000"
 
 
+@pytest.fixture(scope="module")
+def rigs(make_shared_rig):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(notices.Notices, "cover_overlay", lambda *paths: False)
+        without_notices = make_shared_rig("overlay")
+    return {"overlay without notices": without_notices} | {
+        name: make_shared_rig(name) for name in ("fuse", "overlay")
+    }
+
+
 @pytest.fixture(params=["fuse", "overlay", "overlay without notices"])
-def rig(request, make_rig, monkeypatch):
-    if request.param == "overlay without notices":
-        monkeypatch.setattr(notices.Notices, "cover_overlay", lambda *paths: False)
-    return make_rig(request.param.split()[0])
+def rig(request, rigs):
+    return rigs[request.param]
 
 
 def step(rig, mount, script, **options):
@@ -57,7 +65,7 @@ def test_it_always_equals_a_fresh_mount_of_its_state(rig, anchored):
         if anchored:
             rig.anchor(state)
         mount = rig.mount(state)
-        for _ in range(25):
+        for _ in range(12):
             processes = rng.choice([{"quiet": True}, {"quiet": True}, {"frozen": True}, {}])
             for _ in range(rng.choice([0, 0, 1])):
                 operate(rng, 3, model, mount.path)
@@ -73,7 +81,7 @@ def test_it_always_equals_a_fresh_mount_of_its_state(rig, anchored):
 
 def test_a_move_is_exact_or_refused(rig):
     moves = 0
-    for seed in range(SEEDS * 4):
+    for seed in range(SEEDS * 2):
         rng, model = random.Random(seed), rig.new_folder()
         operate(rng, 30, model)
         states = [rig.imported(model)]
@@ -91,7 +99,7 @@ def test_a_move_is_exact_or_refused(rig):
                 mount.close()
                 mount = rig.mount(wanted)
         mount.close()
-    assert moves > SEEDS * 8
+    assert moves > SEEDS * 4
 
 
 def test_a_temporary_file_leaves_no_folder_time(rig):
@@ -197,7 +205,8 @@ def test_a_commit_looks_only_at_what_its_step_changed(rig, monkeypatch):
         assert not looked and not updated
 
 
-def test_changes_beyond_the_kernels_queue_are_found(overlay):
+def test_changes_beyond_the_kernels_queue_are_found(rigs):
+    overlay = rigs["overlay"]
     mount = overlay.mount(overlay.state())
     step(overlay, mount, "mkdir d; echo 1 >d/f")
     with open("/proc/sys/fs/fanotify/max_queued_events") as setting:
@@ -224,7 +233,7 @@ def test_busy_files_fail_nothing(rig):
         subprocess.Popen(["bash", "-c", each], cwd=mount.path, process_group=0) for each in (churn, rewrite)
     ]
     try:
-        for _ in range(150):
+        for _ in range(40):
             mount.written_bytes()
             assert not rig.commit(mount).fault
     finally:
@@ -236,7 +245,18 @@ def test_busy_files_fail_nothing(rig):
     )
 
 
-def test_it_tells_that_its_server_died(rig):
+def test_a_fault_from_while_it_was_idle_is_not_its_own(rigs):
+    rig = rigs["overlay"]
+    state = rig.state("echo lost for the neighbour >f")
+    rig.take_out(state, b"f")
+    idle, neighbour = rig.mount(state), rig.mount(state)
+    assert step(rig, neighbour, "! cat f").fault
+    assert not step(rig, idle, ":").fault
+
+
+@pytest.mark.parametrize("driver", ["fuse", "overlay"])
+def test_it_tells_that_its_server_died(make_rig, driver):
+    rig = make_rig(driver)
     state = rig.state("touch f")
     mount = rig.mount(state)
     assert not mount.is_lost

@@ -37,7 +37,8 @@ def _answer(filesystem: Filesystem, request: Request) -> Reply:
         case Inspect(names):
             for view in (filesystem.views[name.encode()] for name in names):
                 reply.faults += view.faults
-                reply.fault = reply.fault or view.fault
+                if view.fault and (reply.fault is None or reply.fault.time_ns < view.fault.time_ns):
+                    reply.fault = view.fault
                 reply.entropy_reads += view.entropy_reads
                 reply.requests += view.requests
                 reply.nodes += len(view.changed) if isinstance(view, WritableView) else 0

@@ -4,6 +4,7 @@ import errno
 import functools
 import itertools
 import os
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from multiprocessing.connection import Connection
@@ -107,7 +108,7 @@ class Reading:
         full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
         for view in [node.view] if node else self.views.values():
             view.faults += 1
-            view.fault = Fault(str(error) if expected else repr(error), full)
+            view.fault = Fault(str(error) if expected else repr(error), full, time.time_ns())
         text = str(error) if expected else "".join(traceback.format_exception(error))
         self._events.send_bytes(encode(Log(f"a mount returned an error: {text}")))
         return FUSEError(errno.ENOSPC if full else errno.EIO)
