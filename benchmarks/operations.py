@@ -94,6 +94,8 @@ OPERATIONS = [
     Operation("exec, cached", FLAT, f"exec {_FIRST_STEP}",
               lambda s, x: s.client.exec("tree", s.argvs[0], reuse="first"),
               "Step", lambda s, x: _first_step(s)),
+    Operation("exec, on a stream", FLAT, "", lambda s, x: s.client.exec("tree", s.argvs[0], reuse="first"),
+              "Pipe", lambda s, x: [{"exec": _first_step(s)}]),
     Operation("exec, executed", FLAT, "exec {x} -- touch {x}", lambda s, x: s.client.exec(x, ["touch", x]),
               "Exec", lambda s, x: {"target": x, "action": _action("touch", x)}, Scene.branch),
     Operation("interrupt", FLAT, "interrupt {x}", lambda s, x: s.client.interrupt(x),
