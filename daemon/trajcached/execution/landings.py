@@ -1,6 +1,6 @@
 """How any work on a rollout's container ends: it is recorded, and the container equals the new head or is closed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -82,19 +82,23 @@ class Landings:
                 return replace(taken, state=with_shell(batch, taken.state, work.action.session, work.shell))
             return replace(taken, state=replace(taken.state, config=config)) if config else taken
 
+        def is_mere_look(taken: Capture) -> bool:
+            """Looking at processes that have written nothing makes no step, and keeps their checkpoint."""
+            return work is WRITTEN_SINCE and taken.state.id == setting.parent.without_checkpoint.id
+
         def take(memory: TakeMemory | None, batch: Batch, *how: Any) -> Capture:
             files = partial(take_files, batch, *how)
             taken = memory(container, batch, files) if memory else files()
-            # Looking at processes that have written nothing does not leave their checkpoint behind.
-            if work is WRITTEN_SINCE and taken.state.id == setting.parent.without_checkpoint.id:
-                return replace(taken, state=setting.parent)
-            return taken
+            return replace(taken, state=setting.parent) if is_mere_look(taken) else taken
 
-        if is_live and rollout.takes_checkpoints and not isinstance(work, Saved):
+        def checkpoint_if_a_step(_: Container, batch: Batch, files: Callable[[], Capture]) -> Capture:
+            if work is WRITTEN_SINCE and is_mere_look(taken := files()):
+                return taken
+            return self._checkpoints.stored(container, batch, files)
+
+        if is_live and rollout.takes_checkpoints and not memory:
             try:
-                landed = self._recorder.record(
-                    rollout, partial(take, self._checkpoints.stored), setting, work
-                )
+                landed = self._recorder.record(rollout, partial(take, checkpoint_if_a_step), setting, work)
             except NotExact as cause:
                 setting = replace(setting, remark=f"{NO_CHECKPOINT}{cause}")
                 landed = self._recorder.record(rollout, partial(take, None), setting, work)

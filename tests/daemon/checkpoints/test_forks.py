@@ -208,3 +208,37 @@ def test_the_example_sorts_the_cards_in_a_kernel(daemon):
     example = [sys.executable, CHECKOUT / "examples/kernel_search.py"]
     dealt, *route = subprocess.check_output(example, env=daemon.env, text=True).splitlines()
     assert dealt.startswith("dealt") and len(route) == 2 and route[-1].endswith("[1, 2, 3]")
+
+
+def test_a_branch_that_never_stops_forking_and_writing_is_whole_at_every_step(either_client):
+    """Its commits are steps too. Each line of the file is the count that the loop had in memory."""
+    [parent] = either_client.branch(either_client.empty(), checkpoints=True)
+    out(parent, "(until [ -e stop ]; do /bin/echo $((++n)) | cat >>counts; done; touch stopped) &")
+    for _ in range(int(os.environ.get("CHECKPOINT_ROUNDS", "2"))):
+        out(parent, until("[ -s counts ]"))
+        parent.head()
+    steps = range(1, len(parent.log()) + 1)
+    for branch in (*(parent.fork(at=at)[0] for at in steps[-3:]), parent):
+        counts = out(
+            branch, f"{until('[ -s counts ]')}; touch stop; {until('[ -e stopped ]')}; cat counts"
+        ).split()
+        assert counts == [str(number) for number in range(1, len(counts) + 1)]
+    assert [each.result.reason for each in parent.log() if "no checkpoint" in each.result.reason] == []
+
+
+def test_workers_keep_their_shared_memory_and_semaphores(either_client):
+    [parent] = either_client.branch(either_client.empty())
+    in_background(
+        parent,
+        "import _multiprocessing, mmap, os, signal\n"
+        "os.ftruncate(file := os.open('data', os.O_RDWR | os.O_CREAT), 2); view = mmap.mmap(file, 2)\n"
+        "view[:1] = b'a'; turn = _multiprocessing.SemLock(1, 0, 1, '/turn', False)\n"
+        "if not os.fork():\n"
+        "    turn.acquire(); view[1:] = b'b'; open('done', 'w'); os._exit(0)\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: turn.release())",
+    )
+    for branch in (*parent.fork(2), parent):
+        assert (
+            out(branch, f"pkill -o -USR1 python3; {until('[ -e done ]')}; cat data; ls /dev/shm")
+            == "absem.turn"
+        )

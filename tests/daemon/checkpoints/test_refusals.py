@@ -99,36 +99,24 @@ def test_a_file_that_the_branch_wrote_into_an_entropy_region_is_not_handed_to_a_
     assert "'/workspace/key', which its branch wrote into an entropy region" in refusal(parent)
 
 
-@pytest.mark.parametrize(
-    ("script", "cause"),
-    [
-        (None, "install CRIU"),
-        ("#!/bin/sh\necho 'Error (x.c:1): no vdso' >&2; exit 1", "CRIU failed (no vdso)"),
-    ],
-)
-def test_a_missing_or_broken_criu_is_the_cause_and_doctor_finds_it(start_daemon, tmp_path, script, cause):
-    criu_support.program()
-    if script:
-        (tmp_path / "criu").write_text(script)
-        (tmp_path / "criu").chmod(0o755)
-    daemon = start_daemon(env={"TRAJCACHE_CRIU": str(tmp_path / "criu")})
-    assert cause in refusal(SHELL.on(daemon.client()))
-    finding = Machine(tmp_path, criu=str(tmp_path / "criu")).checkpoints()
-    assert finding.outcome == "warn" and cause in finding.detail
-
-
-def test_doctor_passes_a_criu_that_works(tmp_path):
-    assert Machine(tmp_path, criu=str(criu_support.program())).checkpoints().outcome == "pass"
-
-
-def test_a_checkpoint_that_cannot_be_restored_gives_no_fork(start_daemon, tmp_path):
-    wrapper = tmp_path / "criu"
-    wrapper.write_text(f'#!/bin/sh\n[ "$1" != restore ] || exit 3\nexec {criu_support.program()} "$@"')
-    wrapper.chmod(0o755)
-    client = start_daemon(env={"TRAJCACHE_CRIU": str(wrapper)}).client()
+def test_a_missing_or_broken_criu_is_the_cause_and_doctor_finds_it(start_daemon, tmp_path):
+    works, criu = f'exec {criu_support.program()} "$@"', tmp_path / "criu"
+    client = start_daemon(env={"TRAJCACHE_CRIU": str(criu)}).client()
     parent = SHELL.on(client)
-    assert "status 3" in refusal(parent)
+    for cause, script in {
+        "install CRIU": "",
+        "CRIU failed (no vdso)": f"[ $1 != dump ] && {works}; echo 'Error (x.c:1): no vdso' >&2; exit 1",
+        "status 3": f"[ $1 != restore ] && {works}; exit 3",
+    }.items():
+        if script:
+            criu.write_text(f"#!/bin/sh\n{script}")
+            criu.chmod(0o755)
+        assert cause in refusal(parent)
+        finding = Machine(tmp_path, criu=str(criu)).checkpoints()
+        assert finding.outcome == "warn" and cause in finding.detail
     assert [each.id for each in client.branches()] == [parent.id]
+    assert parent.fork(accept_inexact=True).inexact
+    assert Machine(tmp_path, criu=str(criu_support.program())).checkpoints().outcome == "pass"
 
 
 def test_a_forwarded_connection_is_refused_and_a_fork_can_be_forwarded_to(daemon):

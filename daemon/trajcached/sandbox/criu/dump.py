@@ -10,7 +10,7 @@ from trajcached.sandbox.criu import connections
 from trajcached.sandbox.criu.image import Image, Notes
 from trajcached.sandbox.criu.keeper_build import keeper_build
 from trajcached.sandbox.criu.layout import Layout, file_key
-from trajcached.sandbox.criu.program import Criu, NotExact, NotExactNow, Pause, join
+from trajcached.sandbox.criu.program import Criu, NotExact, NotExactNow, Pause, join, refusing_on_failure
 from trajcached.sandbox.criu.survey import Survey
 from trajcached.sandbox.criu.waits import Waits
 from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
@@ -32,6 +32,7 @@ _LOSSES = {
 TakeFiles = Callable[[], frozenset[bytes]]
 
 
+@refusing_on_failure()
 def dump(criu: Criu, sandbox: Sandbox, take_files: TakeFiles) -> Image:
     """`take_files` is called while the processes are stopped, and only its last call counts.
 

@@ -4,6 +4,7 @@ import os
 
 from trajcached.sandbox.criu import procfs
 from trajcached.sandbox.criu.procfs import MountRow
+from trajcached.sandbox.criu.program import NotExactNow
 from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
 from trajfs.state import RootKind
 
@@ -27,8 +28,10 @@ class Layout:
     def channel(self) -> int:
         """The inode of the keeper's socket to the daemon."""
         targets = (each.target for each in procfs.descriptors(self._process))
-        [inode] = {int(target[8:-1]) for target in targets if target.startswith(b"socket:[")}
-        return inode
+        inodes = {int(target[8:-1]) for target in targets if target.startswith(b"socket:[")}
+        if len(inodes) != 1:
+            raise NotExactNow("a connection is being forwarded into the sandbox")
+        return inodes.pop()
 
     def keeper_files(self) -> dict[bytes, str]:
         """A link to each file that the keeper runs from, by its path. Their mounts are in no namespace now."""

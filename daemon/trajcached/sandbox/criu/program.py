@@ -14,7 +14,8 @@ from typing import NamedTuple, TypeVar
 
 from trajcache.errors import Refused
 from trajcached.sandbox.criu import procfs
-from trajcached.sandbox.inside import linux, wire
+from trajcached.sandbox.inside import linux, walls, wire
+from trajcached.sandbox.link import KEEPER_GONE
 
 T = TypeVar("T")
 
@@ -53,6 +54,17 @@ class Pause(NamedTuple):
 
     action: str
     work: Callable[[], None]
+
+
+@contextlib.contextmanager
+def refusing_on_failure() -> Iterator[None]:
+    """What fails here costs a copy, and must not cost the step or the branch that wanted one."""
+    try:
+        yield
+    except KEEPER_GONE:
+        raise NotExact("the sandbox died") from None
+    except OSError as error:
+        raise NotExact(walls.describe(error)) from None
 
 
 def in_own_thread(work: Callable[[], T]) -> T:
@@ -98,7 +110,8 @@ class Criu:
         """Call it before each use, outside any sandbox's namespaces. Raises NotExact if there is no CRIU."""
         with self._lock:
             if self._mounts is None:
-                self._mounts = in_own_thread(self._make_mounts)
+                with refusing_on_failure():
+                    self._mounts = in_own_thread(self._make_mounts)
 
     def enter_mounts(self) -> None:
         """Move the calling thread, which must be one of `in_own_thread`, into CRIU's mount namespace."""

@@ -11,10 +11,18 @@ from trajcached.sandbox.criu import connections, procfs
 from trajcached.sandbox.criu.image import Image
 from trajcached.sandbox.criu.keeper_build import keeper_build
 from trajcached.sandbox.criu.layout import Layout
-from trajcached.sandbox.criu.program import SCRATCH, Criu, NotExact, Pause, in_own_thread, join, opened
+from trajcached.sandbox.criu.program import (
+    SCRATCH,
+    Criu,
+    NotExact,
+    Pause,
+    in_own_thread,
+    join,
+    opened,
+    refusing_on_failure,
+)
 from trajcached.sandbox.inside import linux, wire
 from trajcached.sandbox.inside.processes import read
-from trajcached.sandbox.link import KEEPER_GONE
 from trajcached.sandbox.sandbox import Sandbox
 from trajcached.sandbox.steps import Caps
 from trajfs.trees import show
@@ -26,6 +34,7 @@ _ROOM_BYTES, _ROOM_PROCESSES = 64 << 20, 8
 _WALLS = (b"Uid", b"CapInh", b"CapPrm", b"CapEff", b"CapBnd", b"CapAmb", b"Seccomp", b"Seccomp_filters")
 
 
+@refusing_on_failure()
 def restore(criu: Criu, sandbox: Sandbox, image: Image, ceiling: Caps) -> None:
     """`sandbox` is fresh, on the files that were taken with the image. The caller closes it if this raises.
 
@@ -62,10 +71,7 @@ def restore(criu: Criu, sandbox: Sandbox, image: Image, ceiling: Caps) -> None:
         entrances = sandbox.group.open_member_lists()
         stack.callback(wire.close_all, entrances)
         channel = in_own_thread(lambda: _run(criu, donor, image, pause, entrances))
-    try:
-        sandbox.replace_keeper(channel, caps, notes.last_pid)
-    except KEEPER_GONE:
-        raise NotExact("the processes died as soon as they were restored") from None
+    sandbox.replace_keeper(channel, caps, notes.last_pid)
     if _walls(sandbox.link.pid) != walls:
         raise NotExact("the restored processes are not behind the walls that a step gets")
 
