@@ -213,7 +213,7 @@ def test_the_example_sorts_the_cards_in_a_kernel(daemon):
 def test_a_branch_that_never_stops_forking_and_writing_is_whole_at_every_step(either_client):
     """Its commits are steps too. Each line of the file is the count that the loop had in memory."""
     [parent] = either_client.branch(either_client.empty(), checkpoints=True)
-    out(parent, "(until [ -e stop ]; do /bin/echo $((++n)) | cat >>counts; done; touch stopped) &")
+    out(parent, "sh -c 'until [ -e stop ]; do /bin/echo $((n += 1)) >>counts; done; touch stopped' &")
     for _ in range(int(os.environ.get("CHECKPOINT_ROUNDS", "2"))):
         out(parent, until("[ -s counts ]"))
         parent.head()
