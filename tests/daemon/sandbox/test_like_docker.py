@@ -116,7 +116,7 @@ def test_a_step_cannot_change_what_later_ones_inherit(sandbox):
 def test_a_timeout_ends_what_su_started_and_spares_the_rest(image):
     old, new = unique_seconds(), unique_seconds()
     output(image, f"su nobody -s /bin/sh -c 'setsid sleep {old} &'")
-    script = f"su nobody -s /bin/sh -c 'echo up; setsid sleep {new}'"
+    script = f"su nobody -s /bin/sh -c 'for n in $(seq 60); do setsid sleep {new} & echo; done; wait'"
     assert run_in_detail(image, script, limits=Limits(output_bytes=1)).finish.ending == "output"
     assert (is_running(old), is_running(new)) == (True, False)
 

@@ -55,12 +55,10 @@ class Job:
         if self.is_alone and self.stopping:
             processes.kill(-1)
             return False
+        if self.stopping:
+            return not processes.kill_stemming_from(self.leader, self.mark) and self.exit_code is not None
         members = processes.census() if self.is_alone else processes.stemming_from(self.leader, self.mark)
         living = {pid: process for pid, process in members.items() if not process.dead}
-        if self.stopping:
-            for pid in living:
-                processes.kill(pid)
-            return not living and self.exit_code is not None
         grace = _BUSY_GRACE_SECONDS if any(each.busy for each in living.values()) else _IDLE_GRACE_SECONDS
         return not (living or self.is_alone) or time.monotonic() - self._ended_at > grace
 

@@ -88,6 +88,18 @@ def stemming_from(leader: int, mark: int) -> dict[int, Process]:
     return {pid: process for pid, process in younger.items() if belongs(pid)}
 
 
+def kill_stemming_from(leader: int, mark: int) -> bool:
+    """Says whether any was alive. All are stopped first, because one without the mark is lost once it is an orphan."""
+    doomed: set[int] = set()
+    while found := {pid for pid, each in stemming_from(leader, mark).items() if not each.dead} - doomed:
+        for pid in found:
+            kill(pid, signal.SIGSTOP)
+        doomed |= found
+    for pid in doomed:
+        kill(pid)
+    return bool(doomed)
+
+
 def _mark_of(pid: int) -> int:
     words = read(f"/proc/{pid}/limits").partition(b"Max pending signals")[2].split(None, 1)
     if not words or not words[0].isdigit():
