@@ -47,6 +47,8 @@ class Line:
     weight: int
     parent: "Line | None" = None
     anchor: Anchor | None = None
+    # The key of the state that it was made for, if that one must have an anchor of its own.
+    demanded: bytes = b""
     uses: int = 0
     reviewing: bool = False
     retry_at: float = 0
@@ -98,10 +100,19 @@ class Anchors:
         with self._lock:
             line.uses = max(line.uses + 1, USES_BEFORE_ANCHOR if is_heavy else 0)
             turn = line.uses % _USES_BETWEEN_REVIEWS == USES_BEFORE_ANCHOR
-            is_due = turn and not line.reviewing and time.monotonic() >= line.retry_at
-            if is_due and not self._closed and gaps.weight(state.tree.root) >= LIGHTEST_ANCHOR:
-                line.reviewing = True
-                self._reviewer.submit(self._review, state, line)
+            if turn and gaps.weight(state.tree.root) >= LIGHTEST_ANCHOR:
+                self._review_soon(state, line)
+
+    def demand(self, state: State, line: Line) -> Line:
+        """Have this state get an anchor, however little its present one lacks. Gives its line from now on."""
+        key = _key(state)
+        with self._lock:
+            line = self._remember(state, line)
+            if line.demanded != key:
+                line = self._lines[key] = Line(gaps.weight(state.tree.root), line, demanded=key)
+            if line.anchor is None:
+                self._review_soon(state, line)
+            return line
 
     def best(self, state: State, line: Line) -> Anchor | None:
         with self._lock:
@@ -216,16 +227,22 @@ class Anchors:
                     best, best_gap = anchor, found
         return best
 
-    def _serves(self, anchor: Anchor | None, state: State) -> bool:
-        return anchor is not None and self.lacks_at_most(state, anchor, LIGHTEST_GAP)
+    def _review_soon(self, state: State, line: Line) -> None:
+        if not (line.reviewing or self._closed) and time.monotonic() >= line.retry_at:
+            line.reviewing = True
+            self._reviewer.submit(self._review, state, line)
 
     def _review(self, state: State, line: Line) -> None:
+        def serves(anchor: Anchor | None) -> bool:
+            most = 0 if line.demanded == _key(state) else LIGHTEST_GAP
+            return anchor is not None and self.lacks_at_most(state, anchor, most)
+
         try:
             present = self.best(state, line)
-            if self._serves(present, state):
+            if serves(present) and line.demanded != _key(state):
                 return
             anchor = self._nearest(state, present, _CLOSE_LOOK)
-            if not self._serves(anchor, state):
+            if not serves(anchor):
                 anchor = self._build(state, anchor, line) or anchor
             with self._lock:
                 if line.anchor is None:

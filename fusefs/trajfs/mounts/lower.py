@@ -32,6 +32,8 @@ from trajfs.store import Store
 
 COPIES = "copies"
 
+_MOST_COVERED = 32
+
 
 class Lower(Struct):
     """`paths` are all the layers, and `plain` the folders of the plain ones. `indexes` is for `StoredIndexes`."""
@@ -42,6 +44,8 @@ class Lower(Struct):
     watch: Watch | None
     has_difference_on_fuse: bool
     indexes: dict[bytes, tuple[Blob, bytes]]
+    # Whether the difference has too many files of git's for a copy that is used at once.
+    needs_anchor: bool
     can_be_copied: bool = True
 
 
@@ -68,7 +72,7 @@ class Lowers:
         differs = (
             not beneath or tree.root.listing != beneath.tree.root.listing or tree.links != beneath.tree.links
         )
-        copy, covered = None, set[bytes]()
+        copy = None
         try:
             if sparse:
                 folder = self._sparse_layer(held, plan, sparse)
@@ -78,30 +82,38 @@ class Lowers:
                 )
             copies = copies and differs and not sparse
             repositories = self._repositories(plan, beneath, sparse, copies)
-            if copies:
+            doubtful = self._doubtful(plan, repositories) if copies else set()
+            if copies and len(doubtful) <= _MOST_COVERED:
                 # An object that is not here yet, or is damaged, is left for the program that reads it.
                 with suppress(Damaged):
-                    covered = self._doubtful(plan, repositories)
                     copy = self._difference_layer(held, plan, beneath, stack, repositories)
                     differs, arrangement = False, f"{arrangement}+copy:{copy.name}"
             if differs:
-                covered, copy = set(), self._index_layer(held, plan, beneath, stack, repositories, sparse)
+                copy = self._index_layer(held, plan, beneath, stack, repositories, sparse)
         except OSError:
             # A state can hold longer paths and larger xattrs than a plain folder takes.
             return self.make(held, plan, anchor, copies=False) if copies else None
-        regions, view, watch = self._views(held, plan, beneath, differs, tuple(sparse), covered)
+        regions, view, watch = self._views(
+            held, plan, beneath, differs, tuple(sparse), set() if differs else doubtful
+        )
         shown = [plain.shown(folder, plan.top) for folder in stack.folders]
         paths = [*regions, *([plain.shown(copy, plan.top)] if copy else []), *view, *shown]
         everything = Stack(tree, (copy, *stack.folders) if copy else stack.folders)
-        indexes = {}
+        indexes = self._served_indexes(everything, beneath, copy, repositories)
+        return Lower(
+            paths, everything.folders, arrangement, watch, differs, indexes, len(doubtful) > _MOST_COVERED
+        )
+
+    def _served_indexes(
+        self, everything: Stack, beneath: Stack | None, copy: Path | None, repositories: list[Repository]
+    ) -> dict[bytes, tuple[Blob, bytes]]:
+        indexes, own = {}, Stack(everything.tree, (copy,) if copy else ())
         for each in repositories:
-            is_inherited = (
-                beneath and trees.lookup(store, beneath.tree.root, each.index_path) == each.index_entry
-            )
-            layers = everything if is_inherited else Stack(tree, (copy,) if copy else ())
-            if each.index_entry.blob and (file := layers.find(each.index_path)):
+            earlier = beneath and trees.lookup(self._store, beneath.tree.root, each.index_path)
+            file = (everything if earlier == each.index_entry else own).find(each.index_path)
+            if file and each.index_entry.blob:
                 indexes[each.index_path] = each.index_entry.blob, file
-        return Lower(paths, everything.folders, arrangement, watch, differs, indexes)
+        return indexes
 
     def _repositories(
         self, plan: MountSpec, beneath: Stack | None, sparse: dict[bytes, Entry], copies: bool

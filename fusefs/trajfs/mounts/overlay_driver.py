@@ -39,7 +39,13 @@ _HEAVY_REQUESTS = _HEAVY_IMAGE = 8192
 
 class OverlayBacking:
     def __init__(
-        self, driver: "OverlayDriver", plan: MountSpec, line: Line, lower: Lower, held: ExitStack
+        self,
+        driver: "OverlayDriver",
+        plan: MountSpec,
+        line: Line,
+        anchor: Anchor | None,
+        lower: Lower,
+        held: ExitStack,
     ) -> None:
         self.path = plan.at or plan.folder / _MERGED
         self.arrangement = lower.arrangement
@@ -59,7 +65,7 @@ class OverlayBacking:
         self._watch = lower.watch
         # The number of requests when the mount last counted as a use, and when it is next worth replacing.
         self._counted_requests, self._due_requests = 0, _REQUESTS_PER_MOUNT
-        self._judged_anchor: Anchor | None = None
+        self._judged_anchor = anchor
         self._observed_ns = time.time_ns()
         driver.disk.look()
 
@@ -99,31 +105,27 @@ class OverlayBacking:
 
     def is_outdated(self, state: State) -> bool:
         """It is, once FUSE has cost it as much as a copy of what the best anchor lacks would."""
-        if (
-            not (self._watch and self._lower.has_difference_on_fuse and self._lower.can_be_copied)
-            or self._plan.at
-        ):
+        if self._plan.at or not (self._watch and self._lower.has_difference_on_fuse):
             return False
-        anchors, requests = self._driver.anchors, self._watch.requests
-        if (line := anchors.line_of(self._plan.state)) is not self._mounted_line:
-            # The mounted state has been given an anchor that its relatives do not share.
+        anchors, mounted, requests = self._driver.anchors, self._plan.state, self._watch.requests
+        if (line := anchors.line_of(mounted)) is not self._mounted_line:
+            # The mounted state is to have an anchor that its relatives do not share.
             self._mounted_line, self._line = line, anchors.inherit(state, line, replaces=True)
         anchor = anchors.best(state, self._line)
-        if requests < (self._due_requests if anchor is self._judged_anchor else _REQUESTS_PER_MOUNT):
+        if anchor is self._judged_anchor and (requests < self._due_requests or not self._lower.can_be_copied):
             return False
         affordable = (requests - _REQUESTS_PER_MOUNT) // _REQUESTS_PER_COPY
         if anchors.lacks_at_most(state, anchor, min(affordable, LIGHTEST_GAP)):
             self._driver.ask_for_copy(state.tree)
             return True
-        self._judged_anchor, self._due_requests = anchor, requests * 3 // 2
-        is_served = anchor and anchors.lacks_at_most(self._plan.state, anchor, LIGHTEST_GAP)
-        if (
-            is_served
-            and self._line is not self._mounted_line
-            and anchors.lacks_at_most(state, anchor, affordable)
-        ):
-            # What it has written itself is too much to copy while a step waits.
-            anchors.count_use(state, self._line)
+        self._judged_anchor, self._due_requests = anchor, max(requests * 3 // 2, _REQUESTS_PER_MOUNT)
+        self._lower.can_be_copied = True
+        if anchor and anchors.lacks_at_most(state, anchor, affordable):
+            # It is too much to copy while a step waits. The mounted state comes first, as others may share it.
+            if anchors.lacks_at_most(mounted, anchor, LIGHTEST_GAP // 8):
+                self._line = anchors.demand(state, self._line)
+            else:
+                anchors.demand(mounted, self._mounted_line)
         return False
 
     def flush(self) -> None:
@@ -184,10 +186,12 @@ class OverlayDriver:
             lower = self._lower(held, plan, anchor, is_shared)
             if lower is None:
                 return None
+            if lower.needs_anchor:
+                line = self.anchors.demand(state, line)
             for path in lower.plain if plan.at else ():
                 os.link(path / plain.HANDLES_FILE, plan.folder / (path.name + upper.HANDLES_SUFFIX))
             self._mount(plan, plan.top_entry(self._store), lower.paths)
-            return OverlayBacking(self, plan, line, lower, held)
+            return OverlayBacking(self, plan, line, anchor, lower, held)
 
     def _lower(
         self, held: ExitStack, plan: MountSpec, anchor: Anchor | None, is_shared: bool

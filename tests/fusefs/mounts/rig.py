@@ -132,10 +132,9 @@ class Rig:
         return [path for path, _ in trees.walk(self.store, state.tree.root)][1:]
 
     def replies(self):
-        """How many the FUSE server has sent."""
-        (server,) = self.server_pids()
-        with open(f"/proc/{server}/io") as counters:
-            return int(next(line for line in counters if line.startswith("syscw")).split()[1])
+        """How many the store's FUSE servers have sent."""
+        counters = (Path(f"/proc/{pid}/io").read_text() for pid in self.server_pids())
+        return sum(int(text.partition("syscw:")[2].split()[0]) for text in counters)
 
     def requests(self, mount, script):
         before = self.replies()

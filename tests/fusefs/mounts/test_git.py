@@ -6,6 +6,7 @@ import pytest
 
 from tests.fusefs.mounts.rig import BALLAST, sh
 from tests.fusefs.mounts.test_model import SEEDS
+from tests.support import eventually
 from trajfs.mounts import git_index
 
 OLD = "touch -d @1500000000"
@@ -85,6 +86,25 @@ def test_a_tracked_file_is_not_served_from_a_copy_of_this_second(rigs):
     fork = rig.mount(head)
     assert "copy" in fork.arrangement and sh(fork.path, "cd plain; git diff-files") == ""
     assert (fork.path / "plain/a").stat().st_ctime_ns == rig.entry(head, b"plain/a").ctime_ns
+
+
+def test_a_small_repository_comes_to_be_served_without_fuse(rigs):
+    ways, state = rigs
+    rig = ways["anchored"]
+    task = rig.run(state, "mkdir small; cd small; git init -q --template=; touch {1..100}; git add .")
+    mounts = [rig.mount(task)]
+
+    def step():
+        if mounts[-1].outdated:
+            mounts.append(rig.mount(mounts[-1].settled))
+        requests = rig.requests(
+            mounts[-1], "cd small; cat * >/dev/null; echo x >>log; git diff-files --quiet"
+        )
+        rig.commit(mounts[-1], quiet=True)
+        return requests < 20
+
+    eventually(step, "its files are in plain layers")
+    assert 1 < len(mounts) <= 3
 
 
 def test_a_new_ctime_in_a_work_tree_is_a_change(rigs):
