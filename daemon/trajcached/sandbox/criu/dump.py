@@ -16,7 +16,8 @@ from trajcached.sandbox.criu.waits import Waits
 from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
 from trajcached.sandbox.sandbox import Sandbox
 
-_PAUSES_BETWEEN_TRIES = (0.02, 0.1, 0.5)
+# Looking again for an obstacle that may pass is cheap, so it is done about twenty times. A run of CRIU is not.
+_FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS, _MOST_RUNS = 0.001, 0.15, 3
 # A deleted file that is still open goes into the image.
 _MOST_DELETED_BYTES = "2G"
 # CRIU finds a watched path by walking these, so the large ones come last.
@@ -41,11 +42,17 @@ def dump(criu: Criu, sandbox: Sandbox, take_files: TakeFiles) -> Image:
     criu.prepare()
     if not (sandbox.group and sandbox.group.can_freeze):
         raise NotExact("checkpoints need a cgroup v2 hierarchy that the daemon can write to")
-    for seconds in _PAUSES_BETWEEN_TRIES:
-        with contextlib.suppress(NotExactNow):
-            return _Dump(criu, sandbox, sandbox.group.freezer, take_files).take()
-        time.sleep(seconds)
-    return _Dump(criu, sandbox, sandbox.group.freezer, take_files).take()
+    pause, runs_left = _FIRST_PAUSE_SECONDS, _MOST_RUNS
+    while True:
+        attempt = _Dump(criu, sandbox, sandbox.group.freezer, take_files)
+        try:
+            return attempt.take()
+        except NotExactNow:
+            runs_left -= attempt.ran_criu
+            if not runs_left or pause > _LAST_PAUSE_SECONDS:
+                raise
+        time.sleep(_LAST_PAUSE_SECONDS if attempt.ran_criu else pause)
+        pause *= 1.3
 
 
 class _Dump:
@@ -53,6 +60,7 @@ class _Dump:
         self._criu, self._sandbox, self._freezer, self._take_files = criu, sandbox, freezer, take_files
         self._pid, self._image = sandbox.link.pid, Image()
         self._layout = Layout(self._pid)
+        self.ran_criu = False
 
     def take(self) -> Image:
         waits = Waits(self._freezer)
@@ -67,6 +75,7 @@ class _Dump:
             self._channel = self._layout.channel()
             self._keeper_files = {file_key(link): path for path, link in self._layout.keeper_files().items()}
             waits.start_again()
+            self.ran_criu = True
             warnings = self._run()
         for sign, cause in _LOSSES.items():
             if sign in warnings:

@@ -34,7 +34,7 @@ class Survey:
         return FilesInUse(frozenset(shared), self._inodes, private & (self._paths | self._mapped))
 
     def _look_at(self, process: str) -> None:
-        _check_not_traced(process)
+        _check_threads(process)
         mappings = procfs.mappings(process)
         for mapping in mappings:
             if not mapping.path.endswith(DELETED) and procfs.mount_id(mapping.link) in self._state_mounts:
@@ -72,10 +72,14 @@ class Survey:
             self._inodes[path[1:]] = found.st_ino
 
 
-def _check_not_traced(process: str) -> None:
+def _check_threads(process: str) -> None:
     for thread in os.listdir(f"{process}/task"):
-        if int(field(read(f"{process}/task/{thread}/status"), b"TracerPid") or 0):
+        status = read(f"{process}/task/{thread}/status")
+        if int(field(status, b"TracerPid") or 0):
             raise NotExact(f"{_name(process)} is being traced, as by a debugger or strace")
+        # Mostly it has called vfork, and waits for a child that is frozen. CRIU would wait for it in vain.
+        if field(status, b"State").startswith(b"D"):
+            raise NotExactNow(f"{_name(process)} is waiting in the kernel, where it cannot be stopped")
 
 
 def _processes(pid: int) -> list[str]:
