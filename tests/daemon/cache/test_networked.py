@@ -5,6 +5,7 @@ import pytest
 from tests.daemon.sandbox.test_network import SERVER, outside  # noqa: F401
 from tests.daemon.support import Gate, statuses, thrice, workspace
 from tests.daemons import Daemon
+from tests.support import eventually
 from trajcache.errors import Refused
 
 RAN, HIT = "executed", "hit"
@@ -65,3 +66,21 @@ def test_a_fork_that_would_repeat_a_networked_step_is_refused_or_marked(client):
     [fork] = client.branch(branch, accept_inexact=True)
     assert "used the network" in client.describe(fork).branch.inexact
     assert fork.sh("pgrep -c sleep; cat during").stdout == b"1\nhello"
+
+
+def test_the_network_lasts_between_steps_until_a_command_does_not_ask_for_it(client):
+    gate = Gate()
+    [branch] = client.branch(workspace(client))
+    fetching = f"for n in 1 2; do {gate.command}; {FETCH} >draft 2>/dev/null; mv draft got$n; done"
+    branch.sh(f"({fetching}; {Gate().sleep}) &", network=True)
+
+    def fetched(name):
+        gate.open()
+        eventually(lambda: name in [each.path for each in client.ls(branch)], "the job has tried")
+        return client.read_file(branch, name)
+
+    client.write_file(branch, "put", "x")
+    assert branch.call("read_file", {"path": "put"}).ok and branch.head()
+    assert fetched(b"got1") == b"hello"
+    branch.sh("true")
+    assert fetched(b"got2") == b""

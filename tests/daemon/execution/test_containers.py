@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.daemon.booted_machine import fuse_servers
 from tests.daemon.support import Gate, workspace
 from tests.support import eventually
 from trajcache.errors import InvalidInput
+from trajcached.execution import file_clock
 
 # These tell one mount, and one sandbox, from another.
 WHICH = (
@@ -38,7 +40,7 @@ def test_a_kept_mount_equals_a_fresh_one_after_each_kind_of_step(each_driver):
             branch.sh(SURVEY, reuse="never").stdout == client.sh(branch.head(), SURVEY, reuse="never").stdout
         )
 
-    made = sibling.sh("echo one >d/new; rm d/old")
+    sibling.sh("echo one >d/new; rm d/old")
     assert branch.sh("echo one >d/new; rm d/old").status == "hit"
     check()
     made = sibling.sh("echo two >d/new")
@@ -133,3 +135,19 @@ def test_branches_go_on_after_their_fuse_server_has_died(start_daemon, driver):
         (b"oldlive\n", True),
     ]
     assert "a FUSE server died" in results[1].reason and not gate.waiting()
+
+
+def test_a_file_is_newer_than_those_of_the_step_before(each_driver):
+    client = each_driver.client()
+    [branch] = client.branch(workspace(client))
+    for number in range(30):
+        branch.exec(["/bin/sh", "-c", f": >file{number:02}"])
+    times = [each.mtime_ns for each in client.ls(branch) if each.path.startswith(b"file")]
+    assert times == sorted(set(times)) and len(times) == 30
+
+
+def test_the_file_clock_moves_on_within_a_tick(tmp_path):
+    for number in range(50):
+        file_clock.move_past(moment_ns := time.time_ns())
+        (tmp_path / str(number)).touch()
+        assert (tmp_path / str(number)).stat().st_mtime_ns > moment_ns

@@ -40,8 +40,8 @@ def test_a_failed_step_is_never_recorded_and_its_mount_goes_on(daemon, base):
     assert branch.sh("pgrep -c sleep").stdout == b"1\n"
 
 
-def test_a_read_is_not_blamed_for_what_a_failed_commit_left(start_daemon):
-    client = start_daemon().client()
+def test_a_read_is_not_blamed_for_what_a_failed_commit_left(shared_daemon):
+    client = shared_daemon.client()
     read = {"tool": "read_file", "args": {"path": "unique"}, "runtime": "by hand"}
     for failing in ({"tag": "no tag"}, {"runtime": "long" * 100}):
         with client.mount(base := workspace(client)) as mount:
@@ -49,7 +49,7 @@ def test_a_read_is_not_blamed_for_what_a_failed_commit_left(start_daemon):
             with pytest.raises(TrajCacheError):
                 client.commit_step(mount.path, ["write"], **{"runtime": "by hand"} | failing, exit_code=0)
             assert "could not be committed" in client.commit_step(mount.path, **read, exit_code=0).reason
-        assert not client.quarantine()
+        assert "read_file" not in [each.tool for each in client.quarantine()]
         assert not client.lookup_step(base, **read, reuse="first")
 
 

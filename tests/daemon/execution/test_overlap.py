@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.daemon.support import Gate, workspace
+from tests.daemons import Daemon
 from tests.support import eventually
 from trajcache.errors import NotFound, Refused
 
@@ -15,6 +16,12 @@ WAIT_FOR_REPLY = "echo ping >request; until [ -e reply ]; do sleep 0.02; done; c
 def pool():
     with ThreadPoolExecutor(8) as pool:
         yield pool
+
+
+@pytest.fixture(scope="module")
+def one_place():
+    with Daemon(config="[limits]\nrunning_steps = 1") as daemon:
+        yield daemon
 
 
 def wait_for_file(client, branch, name):
@@ -61,8 +68,8 @@ def test_a_recorded_result_is_not_served_beside_a_running_command(shared_daemon,
     assert writing.result().ok
 
 
-def test_overlapping_commands_share_one_place_in_the_queue(start_daemon, pool):
-    client = start_daemon(config="[limits]\nrunning_steps = 1").client()
+def test_overlapping_commands_share_one_place_in_the_queue(one_place, pool):
+    client = one_place.client()
     [branch] = client.branch(workspace(client))
     waiting = pool.submit(branch.sh, WAIT_FOR_REPLY)
     wait_for_file(client, branch, "request")
@@ -116,8 +123,8 @@ def test_many_commands_at_once_all_land(each_driver, pool):
     assert not client.describe(branch).branch.live
 
 
-def test_a_step_whose_branch_moved_while_it_queued_is_not_recorded(start_daemon, pool):
-    client, gate = start_daemon(config="[limits]\nrunning_steps = 1").client(), Gate()
+def test_a_step_whose_branch_moved_while_it_queued_is_not_recorded(one_place, pool):
+    client, gate = one_place.client(), Gate()
     branch, other = client.branch(workspace(client), 2, reuse="first")
     pool.submit(other.sh, gate.command)
     gate.reached()

@@ -2,7 +2,6 @@
 
 import os
 import random
-import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +14,9 @@ from trajfs.mounts.journal import Journal, write_all
 from trajfs.mounts.protocol import CHUNKS_FILE, AddView, Draft, Drafts
 from trajfs.mounts.server.view import Folder, Inode, Table, View
 from trajfs.objects import CHUNK_BYTES, Entry
+
+# Touching a pipe reads the clock that files are stamped with. Since Linux 6.13, that can be ahead of the coarse one.
+_CLOCK, _ = os.pipe()
 
 
 class WritableView(View):
@@ -32,7 +34,6 @@ class WritableView(View):
         self._slots = 0
         self._frozen_slots = 0
         self.unused_slots: list[int] = []
-        self._latest_ns = 0
         self._id_page = self.new_id(0)
         # Git tells a replaced file by its inode number, so new ones must differ from every earlier mount's.
         self._last_inode = random.getrandbits(32)
@@ -50,11 +51,8 @@ class WritableView(View):
 
     def now(self) -> int:
         """`touch` gets its time from the kernel's own clock, and later writes must not seem older or newer."""
-        return max(kernel.file_clock_ns(), self._latest_ns)
-
-    def saw_time(self, time_ns: int) -> None:
-        if self._latest_ns < time_ns <= time.time_ns():
-            self._latest_ns = time_ns
+        os.utime(_CLOCK)
+        return os.fstat(_CLOCK).st_mtime_ns
 
     def update(self, node: Inode, **fields: object) -> None:
         self._mark(node)

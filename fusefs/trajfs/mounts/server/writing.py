@@ -130,7 +130,6 @@ class Filesystem(Reading):
             node.atime_ns = entry.mtime_ns
         if fields.update_mtime:
             changes["mtime_ns"] = _in_range(wanted.st_mtime_ns)
-            view.saw_time(wanted.st_mtime_ns)
         view.update(node, **changes)
         return self.status(node)
 
