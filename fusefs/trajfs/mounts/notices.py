@@ -2,6 +2,7 @@
 
 import os
 import struct
+import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -135,20 +136,27 @@ class Notices:
             return Subscription(queue) if queue else None
 
     def cover_overlay(self, merged: Path, upper: Path) -> bool:
-        """Whether what is done through this empty overlay is noticed in its upper folder, as since Linux 6.5."""
+        """Whether what is done through this empty overlay is noticed in its upper folder, as since Linux 6.5.
+
+        Raises OSError if that folder's files have no handles.
+        """
+        folder = kernel.file_handle(bytes(upper))
         if (subscription := self.subscribe()) is None:
             return False
         with closing(subscription):
             subscription.watch(bytes(upper), is_folder=True)
-            (merged / "probe").touch()
-            subscription.watch(bytes(upper / "probe"), is_folder=False)
-            folder, file = (kernel.file_handle(bytes(path)) for path in (upper, upper / "probe"))
-            created = (folder, b"probe") in subscription.take().names
-            with open(merged / "probe", "wb", buffering=0) as probe:
+            (probe := merged / "probe").touch()
+            subscription.watch(bytes(upper / probe.name), is_folder=False)
+            file = kernel.file_handle(bytes(upper / probe.name))
+            noticed = [(folder, b"probe") in subscription.take().names]
+            # This process's own opens are left out.
+            subprocess.run(["/bin/sh", "-c", ': <"$0"', probe])
+            noticed.append(file in subscription.take().opened)
+            with open(probe, "wb", buffering=0) as writer:
                 subscription.take()
-                probe.write(b"1")
-                written = file in subscription.take().changed
-            return created and written and file in subscription.take().changed
+                writer.write(b"1")
+                noticed.append(file in subscription.take().changed)
+            return all(noticed) and file in subscription.take().changed
 
     def close(self) -> None:
         while self._queues:

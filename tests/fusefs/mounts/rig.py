@@ -40,10 +40,6 @@ class Rig:
         self.home = folder / f"mounts,of:{driver} {next(_numbers)}"
         self.mounter = Mounter(store, self.home, driver)
 
-    @property
-    def has_notices(self):
-        return self.mounter._overlay.notices is not None
-
     def restart(self):
         self.mounter.close()
         self.mounter = Mounter(self.store, self.home, self.driver)

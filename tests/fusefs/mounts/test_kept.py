@@ -3,6 +3,7 @@
 import mmap
 import os
 import random
+import re
 import signal
 import subprocess
 import time
@@ -178,10 +179,11 @@ def test_a_mapping_made_after_a_commit_is_seen(rig, processes):
     assert rig.read(rig.commit(mount, quiet=True).state, b"db")[:3] == b"end"
 
 
+@pytest.mark.parametrize("rig", ["fuse", "overlay"], indirect=True)
 def test_a_commit_looks_only_at_what_its_step_changed(rig, monkeypatch):
     """TRAJCACHE_KEPT_FILES and TRAJCACHE_CHAIN_STEPS set the size."""
-    if rig.driver == "overlay" and not rig.has_notices:
-        pytest.skip("without notices, a commit checks the times of all that was written")
+    if rig.driver == "overlay" and tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 5):
+        pytest.skip("on this kernel, a commit checks the times of all that was written")
     files, steps = (
         int(os.environ.get("TRAJCACHE_KEPT_FILES", 1000)),
         int(os.environ.get("TRAJCACHE_CHAIN_STEPS", 40)),
@@ -198,7 +200,7 @@ def test_a_commit_looks_only_at_what_its_step_changed(rig, monkeypatch):
     count(fuse_driver._Reader, "_seen", looked)
     count(trees, "_put", updated)
     for number in range(steps):
-        step(rig, mount, f"cat lib/1; echo x >lib/new{number}", **{random.choice(["quiet", "frozen"]): True})
+        step(rig, mount, f"cat lib/1; echo x >lib/new{number}", **{("quiet", "frozen")[number % 2]: True})
         assert 3 <= len(looked) <= 5 and len(updated) <= 6
         del looked[:], updated[:]
         step(rig, mount, "cat lib/1")
@@ -214,6 +216,18 @@ def test_changes_beyond_the_kernels_queue_are_found(rigs):
             os.link(mount.path / "d/f", mount.path / str(number))
             os.unlink(mount.path / str(number))
     assert overlay.paths(step(overlay, mount, "touch d/g").state) == [b"d", b"d/f", b"d/g"]
+
+
+def test_mounts_that_share_a_queue_each_get_their_notices(make_rig, monkeypatch):
+    monkeypatch.setattr(notices, "_MOST_QUEUES", 1)
+    rig = make_rig("overlay")
+    mounts = [rig.mount(rig.state()) for _ in range(3)]
+    for turn in range(3):
+        for number, mount in enumerate(mounts):
+            sh(mount.path, f"echo {turn} {number} >f")
+        for number, mount in enumerate(mounts):
+            assert rig.read(rig.commit(mount, quiet=True).state, b"f") == b"%d %d\n" % (turn, number)
+        mounts.pop().close()
 
 
 def test_written_bytes_count_from_the_last_commit(rig):
