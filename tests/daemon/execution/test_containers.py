@@ -151,3 +151,15 @@ def test_the_file_clock_moves_on_within_a_tick(tmp_path):
         file_clock.move_past(moment_ns := time.time_ns())
         (tmp_path / str(number)).touch()
         assert (tmp_path / str(number)).stat().st_mtime_ns > moment_ns
+
+
+def test_a_warm_mount_still_sees_each_read_of_entropy(each_driver):
+    client = each_driver.client()
+    branch, sibling = client.branch(
+        client.declare_entropy(workspace(client), {"id": "uuid"}), 2, reuse="first"
+    )
+    mapping = "python3 -c 'import mmap; print(mmap.mmap((f := open(\"id\")).fileno(), 0, 2, 1)[:])'"
+    for command in ("cat id", "head id", mapping, "cp id /tmp/copy; rm /tmp/copy; tail id"):
+        own, other = branch.sh(command), sibling.sh(command)
+        assert other.status == "executed" and (not own.ok or own.stdout != other.stdout), command
+    assert [each.sh("cat unique").status for each in (branch, sibling)] == ["executed", "hit"]
