@@ -93,6 +93,11 @@ class Container:
         return self.is_live or bool(self.running)
 
     @property
+    def saw_secrets(self) -> bool:
+        """Whether it may hold a secret outside its state, which any step could copy into that."""
+        return bool(self.secrets) or self._carried.saw_secrets
+
+    @property
     def fault(self) -> str:
         """Why it cannot be used any more, if it cannot."""
         if self.is_dropped:
@@ -187,7 +192,7 @@ class Container:
         return finish
 
     def _secret_values(self) -> set[bytes]:
-        return {value for secrets in list(self.secrets.values()) for value in secrets.values() if value}
+        return {value for secrets in list(self.secrets.values()) for value in secrets.values()}
 
     def connect(self, port: int) -> socket.socket:
         """To its loopback, without the rollout's lock. Raises ConnectionRefusedError if nothing listens."""
@@ -224,7 +229,9 @@ class Container:
             )
             if self._sandbox is None:
                 return Capture.of(files, self._carried)
-            carried, has_files = Carried(self._sandbox.last_pid()), self._sandbox.has_volatile_files()
+            has_files = self._sandbox.has_volatile_files()
+            saw_secrets = self.saw_secrets and (has_files or bool(files.private))
+            carried = Carried(self._sandbox.last_pid(), saw_secrets=saw_secrets)
             if has_files and keeps_private:
                 saved = blobs.write_pieces(batch, self._sandbox.save_volatile_files())
                 carried = replace(carried, volatile=Output(saved.size, blob=saved.digest))

@@ -101,7 +101,8 @@ class Executor:
             return outcome
 
     def put(self, rollout: Rollout, uploads: Iterable[Upload], owner: Owner = "agent") -> StepOutcome:
-        self._live.wake(rollout)
+        if rollout.keeps_processes:
+            self._live.wake(rollout)
         with rollout.lock, self._landings.using(rollout) as container:
             container.disturb()
             start, is_busy = container.start(), container.is_busy

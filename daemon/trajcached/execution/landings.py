@@ -71,7 +71,7 @@ class Landings:
             container.mount.arrangement,
             was_live,
             is_live,
-            bool(container.secrets),
+            container.saw_secrets,
         )
         if container.is_dropped:
             return self._land_without_writes(rollout, container, work, setting)

@@ -134,7 +134,8 @@ class LiveProcesses:
             container = self._containers.busy(rollout.key)
             if container is None or container.fault:
                 return rollout.head
-            return self._recorder.store_aside(partial(container.snapshot, is_quiet=False), rollout.head)
+            take_snapshot = partial(container.snapshot, is_quiet=False)
+            return self._recorder.store_aside(take_snapshot, rollout.head, container.saw_secrets)
 
     def _is_asleep(self, rollout: Rollout) -> bool:
         return (

@@ -77,15 +77,14 @@ class Recorder:
         self._ledger.sync()
         return outcome, snapshot, state
 
-    def store_aside(self, take_snapshot: TakeSnapshot, parent: StateId) -> StateId:
+    def store_aside(self, take_snapshot: TakeSnapshot, parent: StateId, saw_secrets: bool) -> StateId:
         """Store what a mount in use holds, leaving it and its rollout as they are."""
         with self._store.batch() as batch:
             state = take_snapshot(batch, None, False).state
             if state.id != parent:
                 batch.commit()
                 with self._ledger.change() as change:
-                    # A process that is still running may hold secrets.
-                    self._graph.add(change, state, "step", parent, saw_secrets=True)
+                    self._graph.add(change, state, "step", parent, saw_secrets=saw_secrets)
         return state.id
 
     def note_no_processes(self, rollout: Rollout, lost: str) -> None:

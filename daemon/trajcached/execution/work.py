@@ -35,7 +35,7 @@ class Setting(Struct, frozen=True):
     """What a piece of work began from, and what ran beside it.
 
     `was_live` says that other processes ran during the work, and `stays_live` that the rollout keeps some.
-    `saw_secrets` is about those processes. A user's mount keeps its own file times, so its own state is
+    `saw_secrets` is about its container. A user's mount keeps its own file times, so its own state is
     stored even if the step adopts another. `tag` is given to the result in the change that names it.
     `remark` is added to the step's reason.
     """

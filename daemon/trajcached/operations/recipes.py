@@ -178,8 +178,6 @@ class Recipes:
             restore_class = self._checkpoints.host_class(state.config.kind) if keep_processes else None
         if state.config.kind == "image":
             calls = [call.with_fixed_variables() for call in calls]
-        if state.config.kind == "image":
-            calls = [call.with_fixed_variables() for call in calls]
         fingerprint = self._engine.fingerprint(point.state)
         return ResolvedRecipe(point.state, fingerprint, calls, asked, reuse, toolbox, restore_class)
 

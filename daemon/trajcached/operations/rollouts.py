@@ -138,12 +138,9 @@ class Rollouts:
         self, point: ForkPoint, copy: ProcessCopy | None, call: Call, transcript: Transcript
     ) -> Taken:
         """Run a command among copies of the point's processes, as the one step of a throwaway fork. Raises NotExact."""
-        with self._rollout(None, point) as guest:
-            try:
-                await self._engine.restore(guest, copy)
-                return await self._engine.execute(guest, call, LIVE, transcript), guest.branch
-            finally:
-                await self._engine.discard(guest.key)
+        async with self._throwaway(point) as guest:
+            await self._engine.restore(guest, copy)
+            return await self._engine.execute(guest, call, LIVE, transcript), guest.branch
 
     async def exec_beside(
         self, branch: Branch, call: Call, transcript: Transcript, lost: str
@@ -158,12 +155,9 @@ class Rollouts:
             has_processes = owner.is_live and self._containers.busy(owner.key)
             if not has_processes or self._branches.has_acted(owner.branch, branch.record.length):
                 return None
-            with self._rollout(None, self._branches.point(owner.branch)) as guest:
-                try:
-                    await in_thread(lambda _: self._live.hand_over(owner, guest, lost))
-                    return await self._engine.execute(guest, call, LIVE, transcript), guest.branch
-                finally:
-                    await self._engine.discard(guest.key)
+            async with self._throwaway(self._branches.point(owner.branch)) as guest:
+                await in_thread(lambda _: self._live.hand_over(owner, guest, lost))
+                return await self._engine.execute(guest, call, LIVE, transcript), guest.branch
 
     def interrupt(self, branch_id: BranchId, call_id: str) -> bool:
         """End the branch's running commands and keep their steps. Safe in any thread."""
@@ -189,7 +183,7 @@ class Rollouts:
         if target.branch is None:
             if target.point.live_since is not None and not self._graph.is_checkpoint(target.state):
                 raise refusal_of_live(target.point, "a step cannot start from them without a branch")
-            with self._rollout(None, target.point) as rollout:
+            async with self._throwaway(target.point) as rollout:
                 yield rollout
             return
         with self._using(target.branch.record.id) as rollout:
@@ -258,6 +252,15 @@ class Rollouts:
                 if not self._users[branch_id]:
                     del self._users[branch_id]
                     self._in_use.pop(branch_id).__exit__()
+
+    @asynccontextmanager
+    async def _throwaway(self, point: ForkPoint) -> AsyncIterator[BranchRollout]:
+        """No one can release it, so whatever becomes of its step, its processes end here."""
+        with self._rollout(None, point) as rollout:
+            try:
+                yield rollout
+            finally:
+                await self._engine.discard(rollout.key)
 
     def _rollout(self, branch: Branch | None, point: ForkPoint) -> BranchRollout:
         unborn = None

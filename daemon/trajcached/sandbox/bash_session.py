@@ -144,20 +144,33 @@ class Shell(Struct, frozen=True, array_like=True):
         return b"\n".join([*lines, b"; ".join(b"builtin " + command for command in last), b""])
 
     def without(self, secrets: Collection[bytes], before: "Shell") -> tuple["Shell", list[str]]:
-        """The shell with no secret in it, and what that cost it. Parts other than variables go back to `before`."""
+        """The shell with no secret in it, and what that cost it. Parts other than variables go back to `before`.
 
-        def holds_secret(text: bytes) -> bool:
-            readings = (text, unquoted(text))
-            return any(secret in reading for secret in secrets for reading in readings)
+        What `before` held is public, as `PATH` is though it names postgresql and the password is `postgres`.
+        """
+        values = {secret.strip() for secret in secrets} - {b""}
 
-        dropped = [name for name, line in self.variables.items() if holds_secret(line.partition(b"=")[2])]
+        def gained_secret(now: bytes, was: bytes) -> bool:
+            if now == was or not values:
+                return False
+            readings = ((now, was), (unquoted(now), unquoted(was)))
+            return any(new.count(value) > old.count(value) for value in values for new, old in readings)
+
+        def content(shell: Shell, name: bytes) -> bytes:
+            return shell.variables.get(name, b"").split(b" ", 2)[-1]
+
+        dropped = [
+            name for name in self.variables if gained_secret(content(self, name), content(before, name))
+        ]
         shell = replace(
             self, variables={name: line for name, line in self.variables.items() if name not in dropped}
         )
-        losses = [f"the variable {name.decode()}" for name in dropped]
+        losses = [
+            "a variable" if gained_secret(name, b"") else f"the variable {name.decode()}" for name in dropped
+        ]
         for part in ("arguments", "traps", "directories", "functions", "aliases"):
             now, was = getattr(self, part), getattr(before, part)
-            if now != was and holds_secret(b"\n".join(now) if isinstance(now, tuple) else now):
+            if gained_secret(*(b"\n".join(each) if isinstance(each, tuple) else each for each in (now, was))):
                 shell = replace(shell, **{part: was})
                 losses.append(f"the change to its {part}")
         return shell, losses

@@ -31,10 +31,12 @@ class Carried(Struct, frozen=True, array_like=True):
     """What a branch's sandbox holds beside its state and its processes. The next sandbox starts with it.
 
     `volatile` is the saved files of /dev/shm and the like. The receipt of a step in the history keeps their blob.
+    `saw_secrets` says that those files, or the branch's writes into entropy regions, may hold a secret.
     """
 
     last_pid: int = 0
     volatile: Output = Output()
+    saw_secrets: bool = False
 
 
 NOTHING_CARRIED = Carried()

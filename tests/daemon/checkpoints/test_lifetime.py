@@ -10,7 +10,7 @@ import pytest
 from tests import criu_support
 from tests.daemon.checkpoints.programs import SHELL, out
 from tests.support import eventually
-from trajcache.errors import Refused, TrajCacheError
+from trajcache.errors import InvalidInput, Refused, TrajCacheError
 
 SECRET = "a secret that must never reach the disk"
 
@@ -25,6 +25,19 @@ def test_a_verifier_runs_on_a_fork_and_leaves_no_trace(daemon):
     )
     assert (record.body.status, record.body.run.place) == ("pass", "fork")
     assert branch.head() == head and SHELL.value(branch) == value and not out(branch, "ls")
+
+
+def test_a_step_on_a_checkpoint_without_a_branch_leaves_no_process_however_it_ends():
+    with criu_support.daemon(config="[limits]\nlive_branches = 1") as daemon:
+        client = daemon.client()
+        with client.branch(client.empty())[0] as branch:
+            out(branch, "sleep 1000 >/dev/null 2>&1 &")
+            checkpoint = branch.checkpoint()
+        with pytest.raises(InvalidInput):
+            client.sh(checkpoint, "true", user="missing")
+        assert client.read_file(client.write_file(checkpoint, "put", "1").state, "put") == b"1"
+        # A process that was left would take the one place.
+        assert out(client.branch(checkpoint)[0], "cat /proc/*/comm | grep -c sleep").strip() == "1"
 
 
 def test_a_shutdown_keeps_live_branches_but_not_the_memory_of_secrets():

@@ -246,6 +246,14 @@ def test_what_holds_a_secret_is_dropped_and_the_result_says_so(client, branch, s
     )
 
 
+def test_a_secret_costs_a_session_only_what_gained_it(branch):
+    said(branch, "PATH=$PATH:/usr/lib/postgres/bin")
+    command = 'PATH=$PATH:/new; URL="u:$(echo $WORD)@host"; declare "of_$(echo $WORD)=1"'
+    result = branch.sh(command, session="main", secrets={"WORD": "postgres\n"})
+    assert "postgres" not in result.reason
+    assert said(branch, "echo ${PATH##*/lib/}$URL${!of_*}") == "postgres/bin:/new\n"
+
+
 @pytest.mark.parametrize(
     ("set_up", "words"),
     [

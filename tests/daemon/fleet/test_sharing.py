@@ -287,12 +287,17 @@ def test_automatic_push_shares_results_but_nothing_after_a_secret(site, start_da
         leaked = branch.sh("echo $KEY > key", secrets={"KEY": "hunter2"}).state
         branch.write_file("between", "")
         after = branch.sh("echo after > after").state
+    with client.branch(site.base, reuse="first")[0] as branch:
+        branch.sh("echo $KEY > /dev/shm/key", secrets={"KEY": "hunter2"})
+        branch.sh("mv /dev/shm/key moved")
+        copied = branch.sh("cp moved copied").state
     recipe = recipe_of(client.write_file(site.base, "put", "").state, "echo x > /tmp/x", reuse="first")
     made = client.realize(recipe)
     assert eventually(lambda: site.b.api.lookup(made.name), "the name is pushed").state == made.state
     pusher.stop()
     assert "'/tmp/x'" in pusher.log.read_text()
-    assert not {leaked.content, after.content} & {path.parent.name for path in site.new_files("states/*/*")}
+    pushed = {path.parent.name for path in site.new_files("states/*/*")}
+    assert not {leaked.content, after.content, copied.content} & pushed
     assert not site.new_files("leases/*/*")
 
 
