@@ -8,10 +8,12 @@ import contextlib
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from trajcached.sandbox.criu.procfs import field
+from trajcached.sandbox.criu.program import NotExactNow
 from trajcached.sandbox.inside.processes import read
 
 _POLL, _NANOSLEEP, _CLOCK_NANOSLEEP, _RESTART = 7, 35, 230, 219
@@ -22,6 +24,8 @@ _ANY_THREAD = 0x40000000
 _REGISTERS, _RESULT, _CALL, _CODE_SEGMENT, _ARGUMENTS = 27, 10, 15, 17, (14, 13, 12, 7)
 _64_BIT_CODE = 0x33
 _CLOCKS = 16
+# The kernel mostly hides the functions of a sleep, and names the one that called them.
+_SLEEP = re.compile(rb"nanosleep|sys_?call")
 # The first 31. The C library catches some later ones for itself.
 _PROGRAMS_SIGNALS = 0x7FFFFFFF
 
@@ -57,12 +61,14 @@ class Waits:
         call, arguments = registers[_CALL], [registers[place] for place in _ARGUMENTS]
         if call == _RESTART:
             sleeping_in = self._sleeping_in.get(thread, b"")
+            if sleeping_in in (b"", b"0"):
+                raise NotExactNow("a thread had yet to go back into a wait, so there is no telling which")
             if b"poll" in sleeping_in:
                 call = _POLL
-            elif b"nanosleep" in sleeping_in:
-                call = _CLOCK_NANOSLEEP if 0 <= arguments[0] < _CLOCKS else _NANOSLEEP
+            elif _SLEEP.search(sleeping_in):
+                call = _CLOCK_NANOSLEEP if arguments[0] < _CLOCKS else _NANOSLEEP
             else:
-                return
+                return  # a stopped thread, or a futex, whose caller expects to be woken for nothing
         # A sleep whose remainder overwrites its request goes on for just the time that is left.
         keeps_its_end = {
             _POLL: ctypes.c_int(arguments[2]).value < 0,
