@@ -1,11 +1,14 @@
 """A checkpoint is stored, named, evicted, checked and shared like any other state, except when it must not be."""
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 from tests import criu_support
 from tests.daemon.checkpoints.programs import SHELL, in_background, out
 from tests.daemon.fleet.machines import recipe_of
 from trajcache.errors import InvalidInput, NotFound, Refused
+from trajcached.fleet.remote_packs import Manifest, manifest_path
 
 
 def test_a_recipe_that_keeps_its_processes_is_set_up_once(daemon):
@@ -87,6 +90,7 @@ def test_a_checkpoint_is_pushed_only_by_name_and_restored_only_with_leave(tmp_pa
         maker.restart()  # it sends all that was waiting
         assert remote_bytes() < 100_000
         assert client.fleet.push(recipe).state == state and remote_bytes() > 500_000
+        assert "it needs keeper=" in client.fleet.memory(state, {"keeper": "another"}).obstacles[0]
         with pytest.raises(Refused, match="make a branch of it"):
             client.fleet.restore_memory(state, tmp_path / "image")
 
@@ -99,9 +103,17 @@ def test_a_checkpoint_is_pushed_only_by_name_and_restored_only_with_leave(tmp_pa
         own = client.realize(recipe_of(client.empty(), SHELL.start, keep_processes=True))
         assert own.state != state and client.lookup(recipe).state == own.state
 
+    # Whoever can write to the remote can put a state there, but cannot sign it.
+    manifest = msgspec.msgpack.decode((tmp_path / manifest_path(state)).read_bytes(), type=Manifest)
+    forged = replace(manifest.state, config=replace(manifest.state.config, cwd=b"/tmp"))
+    (tmp_path / manifest_path(forged.id)).parent.mkdir(exist_ok=True)
+    (tmp_path / manifest_path(forged.id)).write_bytes(msgspec.msgpack.encode(replace(manifest, state=forged)))
+
     with machine(f'checkpoint_keys = ["{key}"]') as friend:
         client = friend.client()
         client.fleet.trust(key)
         assert client.realize(recipe_of(client.empty(), SHELL.start, keep_processes=True)).state == state
         assert SHELL.value(client.branch(state)[0]) == value
+        with pytest.raises(Refused, match="its signature is wrong"):
+            client.branch(forged.id)
         assert client.space.fsck().is_clean
