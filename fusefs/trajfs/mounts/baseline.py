@@ -86,7 +86,7 @@ class Baseline:
         return suspects
 
     def advance(self, notes: Iterable[Note]) -> None:
-        """Take in one reading. A folder's note comes before those of its names."""
+        """Take in a reading of one moment. A folder's note comes before those of its names."""
         displaced = []
         for note in notes:
             folder = self._by_key[note.folder]
@@ -96,10 +96,6 @@ class Baseline:
                 old.places = _without(old.places, folder, note.name)
                 displaced.append(old)
             if new and old is not new:
-                if new.names is not None and new.places:
-                    [(earlier, name)], new.places = new.places, ()
-                    assert earlier.names is not None
-                    earlier.names[name] = None
                 new.places += ((folder, note.name),)
             if new or note.hides:
                 folder.names[note.name] = new

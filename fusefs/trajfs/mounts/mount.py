@@ -74,12 +74,13 @@ class MountSpec(Struct, frozen=True):
 
 
 class Observation(Struct):
-    """`changes` is None if they were lost with a server."""
+    """`changes` is None if they were lost with a server. Unless they are of one moment, they make no base."""
 
     changes: Changes | None
     read_entropy: bool = False
     fault: Fault | None = None
     disk_may_have_filled: bool = False
+    is_of_one_moment: bool = True
 
 
 class Backing(Protocol):
@@ -117,7 +118,7 @@ class Backing(Protocol):
 
 
 class _Taken(Struct, frozen=True):
-    """The last snapshot. `reader` has its directories. `base` is None if it lacks the bytes of its regions."""
+    """The last snapshot. `reader` has its directories. `base` is None if later ones cannot count from it."""
 
     snapshot: Snapshot
     base: Base | None
@@ -191,8 +192,8 @@ class Mount:
 
         `window` is the step's run time in ns; None means all the time since the last settled snapshot. `quiet`
         promises that no process is left in the mount, and `frozen` that none can run meanwhile. Either saves
-        reading each changed file twice. Without `keeps_private`, `private` only says which files were written, and
-        they may have any size.
+        reading each changed file twice, and on the overlay driver only then do later snapshots count from this one.
+        Without `keeps_private`, `private` only says which files were written, and they may have any size.
         """
         with self._lock:
             if self._closed:
@@ -268,7 +269,8 @@ class Mount:
         read_entropy, private = self._read_entropy or self._exposed_entropy, self._private(files)
         snapshot = Snapshot(state, private, read_entropy, self._fault, self._disk_may_have_filled)
         if seen.changes:
-            base = Base(state, files) if keeps_private or files == self.base.added else None
+            is_whole = seen.is_of_one_moment and (keeps_private or files == self.base.added)
+            base = Base(state, files) if is_whole else None
             self._taken = _Taken(snapshot, base, reader, set_aside, intake.learned, processes, taken_ns)
         return snapshot
 

@@ -90,7 +90,9 @@ class OverlayBacking:
         self._observed_ns = time.time_ns()
         if disk.full_ns >= since_ns:
             fault = fault or Fault("the disk under the mount was full", out_of_space=True)
-        return Observation(changes, read_entropy, fault, disk.doubt_ns >= since_ns)
+        return Observation(
+            changes, read_entropy, fault, disk.doubt_ns >= since_ns, intake.processes != "running"
+        )
 
     def _count_use(self, requests: int) -> None:
         if (recent := requests - self._counted_requests) >= _REQUESTS_PER_USE:

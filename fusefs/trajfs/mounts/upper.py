@@ -75,7 +75,6 @@ class Reader:
         self._baseline = watch.baseline if watch else Baseline()
         self._started_ns = kernel.file_clock_ns()
         self._suspects = watch.suspects(mappings=intake.processes != "none") if watch else {}
-        self._folders_met: set[Hashable] = set()
         # What each hard-linked inode holds, or None if it is unchanged.
         self._linked: dict[Hashable, tuple[Known, Seen | None]] = {}
 
@@ -102,7 +101,7 @@ class Reader:
         return root not in (top.names or ()) or root in self._suspects.get(top, ())
 
     def _identify(self, fd: int) -> tuple[Hashable, os.stat_result]:
-        """The inode's key, and a status from which on every change is noticed."""
+        """The inode's key and status. From now on, every change to it is noticed."""
         status = os.fstat(fd)
         if self._watch is None or _is_whiteout(status):
             return status.st_ino, status
@@ -110,8 +109,6 @@ class Reader:
         key = kernel.handle_of(fd)
         if self._watch.subscription and not self._baseline.get(key):
             self._watch.subscription.watch(through(fd), is_folder=stat.S_ISDIR(status.st_mode))
-            if self._intake.processes == "running":
-                status = os.fstat(fd)
         return key, status
 
     def _note(self, note: Note) -> None:
@@ -128,7 +125,6 @@ class Reader:
         self, fd: int, key: Hashable, status: os.stat_result, note: Note, path: bytes, above: Known | None
     ) -> Seen | None:
         """None if nothing in it has changed."""
-        self._folders_met.add(key)
         entry, marks = _describe(fd, status)
         known = self._baseline.get(key)
         origin = known.origin if known else self._origin(above, note.name, marks)
@@ -169,8 +165,7 @@ class Reader:
             with located(name, folder_fd) as fd:
                 check_depth(path)
                 key, status = self._identify(fd)
-                # A folder that is met twice has been moved during this reading.
-                if _is_whiteout(status) or key in self._folders_met:
+                if _is_whiteout(status):
                     note.hides = True
                     self._note(note)
                     if earlier.get(name) or self._intake.settled_child(seen, name):
@@ -209,7 +204,7 @@ class Reader:
         else:
             entry, marks = _describe(fd, status)
             if is_regular:
-                entry, lasting = steady.with_content(
+                entry, found.lasting = steady.with_content(
                     intake,
                     fd,
                     status,
@@ -219,8 +214,6 @@ class Reader:
                     is_old=found.lasting and not self._is_in_memory,
                     must_be_whole=self._plan.at is not None,
                 )
-                # Names that are read at different moments are brought together by the next reading.
-                found.lasting = lasting and (status.st_nlink == 1 or intake.processes != "running")
             if is_same and old:
                 entry = replace(entry, ctime_ns=old.ctime_ns, inode=old.inode)
             elif b"origin" in marks:

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -73,9 +74,9 @@ def test_it_always_equals_a_fresh_mount_of_its_state(rig, anchored):
                 peek(rig, mount, **processes)
             operate(rng, rng.choice([0, 1, 1, 3, 10]), model, mount.path)
             state = rig.commit(mount, **processes).state
-            assert rig.is_exact
+            assert rig.is_exact == bool(processes or rig.driver == "fuse")
             assert state.id.content == rig.imported(model).id.content
-            if rng.random() < 0.3:
+            if rig.is_exact and rng.random() < 0.3:
                 assert_holds(rig, mount, state)
         mount.close()
 
@@ -257,6 +258,23 @@ def test_busy_files_fail_nothing(rig):
     eventually(
         lambda: survey(mount.path) == survey(rig.mount(rig.commit(mount).state).path), "all has been seen"
     )
+
+
+def test_commits_beside_random_changes_lose_none(rig):
+    for seed in range(SEEDS):
+        print("seed", seed)
+        rng, model = random.Random(seed), rig.new_folder()
+        operate(rng, 60, model)
+        mount = rig.mount(rig.imported(model))
+        operate(rng, 20, model, mount.path)
+        rig.commit(mount, quiet=True)
+        with ThreadPoolExecutor(1) as pool:
+            changing = pool.submit(operate, rng, 60, model, mount.path)
+            while not changing.done():
+                assert not rig.commit(mount).fault
+            changing.result()
+        assert rig.commit(mount).state.id.content == rig.imported(model).id.content
+        mount.close()
 
 
 def test_a_fault_from_while_it_was_idle_is_not_its_own(rigs):
