@@ -15,7 +15,7 @@ COMMANDS = {
         "exec": ("steps", "Run or reuse one step"),
         "shell": ("processes", "Open an interactive shell in a copy of a target"),
         "forward": ("processes", "Reach a port of a branch from this machine"),
-        "interrupt": ("history", "End a branch's running command, and keep its step"),
+        "interrupt": ("history", "End a branch's running commands, and keep their steps"),
         "checkpoint": ("history", "Store a branch's files and running processes"),
         "log": ("history", "List a branch's steps"),
         "branches": ("history", "List the branches"),

@@ -124,7 +124,7 @@ def trust_list(session: Session) -> None:
 
 @group()
 def memory(session: Session) -> None:
-    """Keep a memory image, such as a checkpoint of a process or a VM, with the files that it goes with."""
+    """Keep a memory image, such as a snapshot of a VM, with the files that it goes with."""
 
 
 @memory.command("attach")

@@ -97,7 +97,7 @@ def checkpoint(session: Session, branch: str) -> None:
 @click.argument("branch", shell_complete=complete_target)
 @click.option("--call-id", default="", metavar="ID", help="End only the command that `exec` gave this id.")
 def interrupt(session: Session, branch: str, call_id: str) -> int:
-    """End a branch's running command, as a timeout would, and keep what it wrote. Exits 1 if none was running.
+    """End a branch's running commands, as a timeout would, and keep what they wrote. Exits 1 if none was running.
 
     Examples:
       trajctl interrupt "$branch"

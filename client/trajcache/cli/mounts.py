@@ -77,7 +77,7 @@ def commit(
 
     Examples:
       trajctl commit ./work --tag edited
-      trajctl commit ./work --runtime podman-4.3 --exit-code 0 --stdout out.txt -- make test
+      trajctl commit ./work --runtime podman-4.3 --reuse confirmed --exit-code 0 --stdout out.txt -- make test
     """
     if is_step(action):
         if not runtime or exit_code is None:

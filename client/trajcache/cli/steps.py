@@ -106,8 +106,8 @@ def lookup(
 
     Examples:
       trajctl lookup setup.json
-      trajctl lookup base -- make test
-      trajctl lookup base --runtime podman-4.3 --stdout out.txt -- make test
+      trajctl lookup base -- cat Makefile
+      trajctl lookup base --runtime podman-4.3 --reuse confirmed --stdout out.txt -- make test
     """
     if is_step(action):
         found = session.client.lookup_step(query, runtime=runtime, reuse=reuse, **read_action(action))

@@ -80,7 +80,7 @@ class BranchHandle:
 
 
 class Branch(BranchHandle):
-    """One rollout. Its steps take turns. Leaving a `with` block releases it."""
+    """One rollout. Steps that are sent at once run at once. Leaving a `with` block releases it."""
 
     def __init__(self, client: "Client", id: str) -> None:
         self.client = client
