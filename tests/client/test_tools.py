@@ -177,6 +177,7 @@ def test_bad_calls(action, message):
         ({"args": {"a": {"type": "integer", "default": "1"}}}, "'args.a.default': expected an integer"),
         ({"args": {"a": {"pattern": "("}}}, "'args.a.pattern': not a regular expression"),
         ({"volatile": ["("]}, "'volatile[0]': not a regular expression"),
+        ({"volatile": [{"path": "~/.cache"}]}, "'volatile[0].path': is not expanded"),
         ({"env": {"A": "1", "B": 2}}, "'env.B': expected string"),
         ({"env": {"A=": ""}}, "'env': 'A=' cannot be"),
         ({"commutes_with": ["raed_file"]}, "unknown tool 'raed_file'; did you mean 'read_file'?"),

@@ -50,6 +50,8 @@ def read_tools(data: bytes, source: str) -> dict[str, Tool]:
                 refuse(
                     where, f"volatile[{index}].path", "has `.` or `..`; a relative path matches in any folder"
                 )
+            elif pattern.path.startswith(("~/", "$HOME/")):
+                refuse(where, f"volatile[{index}].path", "is not expanded; write the home folder in full")
     return tools
 
 
