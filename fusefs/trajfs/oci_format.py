@@ -52,6 +52,7 @@ class RunSettings(Struct, rename="pascal", omit_defaults=True):
     user: str | None = None
     working_dir: str | None = None
     cmd: list[str] | None = None
+    entrypoint: list[str] | None = None
 
 
 class Layers(Struct):

@@ -35,12 +35,17 @@ class Tree(Struct, frozen=True, array_like=True):
 
 
 class RunConfig(Struct, frozen=True, array_like=True):
-    """`env` is sorted by name. `cwd` is absolute."""
+    """`env` is sorted by name. `cwd` is absolute.
+
+    No step runs `entrypoint`; the adapters do. `command` is the image's default arguments for it.
+    """
 
     kind: RootKind
     env: tuple[tuple[bytes, bytes], ...] = ()
     cwd: bytes = b"/"
     user: str = ""
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
 
 
 class Region(Struct, frozen=True, array_like=True, order=True):
@@ -102,8 +107,11 @@ class State(Struct, frozen=True, array_like=True, dict=True):
         if self.memory and not self.memory.checkpoint:
             memory = self.memory.blob, self.memory.restore_class  # an absent checkpoint is in no id
         rest = (memory, self.sessions) if self.sessions else (memory,)
-        content = _CONTENT.of(self.tree.root.content(), self.tree.links, self.config, self.regions, *rest)
-        stamp = _STAMP.of((self.tree, self.config, self.regions, self.slots, *rest))
+        config = msgspec.structs.astuple(self.config)
+        if not any(config[4:]):
+            config = config[:4]  # an absent entrypoint is in no id
+        content = _CONTENT.of(self.tree.root.content(), self.tree.links, config, self.regions, *rest)
+        stamp = _STAMP.of((self.tree, config, self.regions, self.slots, *rest))
         return StateId.from_raw(content + stamp[:16])
 
     @property

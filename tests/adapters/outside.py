@@ -99,6 +99,15 @@ def django() -> Path:
     return cached("django", make, DJANGO.encode()) / "source"
 
 
+def asciinema() -> Path:
+    """The package, for any Python 3."""
+
+    def make(folder: Path) -> None:
+        run(sys.executable, "-m", "pip", "install", "--no-compile", "--target", folder, "asciinema==2.4.0")
+
+    return cached("asciinema", make) / "asciinema"
+
+
 def node_modules() -> Path:
     """What examples/node needs, and buf."""
     manifest = CHECKOUT / "examples/node/package.json"

@@ -5,12 +5,13 @@ import shutil
 import pytest
 
 from tests import criu_support
+from tests.adapters import outside
 from tests.adapters.conftest import User
 from tests.adapters.model_server import serving
 from tests.pages import blocks
 from tests.support import CHECKOUT, eventually
 
-TERMINUS = ["--agent=terminus-2", "--model=openai/gpt-4o", "--ak=record_terminal_session=false"]
+TERMINUS = ["--agent=terminus-2", "--model=openai/gpt-4o"]
 FIX = "sed -i 's/total=$number/total=$((total + number))/' /app/total.sh"
 
 
@@ -115,10 +116,12 @@ def test_each_phase_has_its_policy(user, prebuilt):
     assert (status_of(default, "RANDOM"), status_of(default, "cat /installed")) == ("hit", "executed")
 
 
-def test_a_trial_has_dockers_entrypoint_limits_and_copies(user, prebuilt):
-    append(prebuilt, "cpus = 1")
+def test_a_trial_has_dockers_entrypoint_limits_and_copies(user, task, builders):
+    append(task, "cpus = 1")
     entrypoint = ["sh", "-c", 'while :; do echo "$1 $3" > /root/serving; sleep 0.1; done', "start"]
-    user.write("task/environment/Dockerfile", f"FROM a\nENTRYPOINT {json.dumps(entrypoint)}\n")
+    user.write("base/Dockerfile", f"FROM debian:bookworm-slim\nENTRYPOINT {json.dumps(entrypoint)}\n")
+    user.run("buildah", "build", "--format=docker", "-t", "localhost/serving", "base")
+    user.write("task/environment/Dockerfile", f"FROM localhost/serving\nLABEL of={user.folder}\n")
     greedy = "(x=$(seq 100000); while :; do x=$x$x; done); echo $? > /logs/verifier/reward.txt"
     user.write("task/tests/test.sh", f"#!/bin/bash\n{greedy}\n")
     given = user.write("given/file", "text\n")
@@ -138,6 +141,26 @@ def test_a_trial_has_dockers_entrypoint_limits_and_copies(user, prebuilt):
     assert user.client.stat(trial["agent_end"], "/tmp").mode == 0o41777
     # Only the greedy child was killed, so the script could write its exit code.
     assert rewards([trial]) == [137]
+
+
+def test_an_entrypoint_that_only_prepares_leaves_no_process_and_one_that_ends_fails_the_trial(
+    user, task, builders
+):
+    dockerfile = task / "environment/Dockerfile"
+    text = dockerfile.read_text()
+    dockerfile.write_text(
+        text + """ENTRYPOINT ["sh", "-c", "echo once >> /began; exec \\"$@\\"", "start"]\n"""
+    )
+    look = scripted(user, run=["cat /began"])
+    (first,) = harbor(user, "first", *look)
+    (again,) = harbor(user, "again", *look, f"--ek=resume={first['folder']}")
+    assert [each["agent_result"]["metadata"]["seen"] for each in (first, again)] == [["once\n"]] * 2
+    assert not any(step.result.live for step in again["steps"])
+
+    dockerfile.write_text(text + "ENTRYPOINT exit 3\n")
+    user.run(*command("stopped", *look))
+    (result,) = (user.folder / "jobs/stopped").glob("*/result.json")
+    assert "ended with status 3" in user.read(result)["exception_info"]["exception_message"]
 
 
 def test_a_killed_trial_resumes_and_any_step_continues_several_ways(user, prebuilt):
@@ -193,15 +216,6 @@ def test_compose_and_gpu_tasks_are_refused_at_the_start(user, prebuilt, need):
     assert len(list(user.client.events())) == before
 
 
-def test_checkpoints_of_a_recorded_terminal_are_refused_at_the_start(user, prebuilt):
-    agent = scripted(
-        user, setup=["tmux send-keys -t terminus-2 -- 'asciinema rec --stdin cast' Enter"], run=[]
-    )
-    user.run(*command("recorded", *agent, "--ek=checkpoints=true"))
-    (result,) = (user.folder / "jobs/recorded").glob("*/result.json")
-    assert "record_terminal_session=false" in user.read(result)["exception_info"]["exception_message"]
-
-
 @pytest.fixture
 def typing_model():
     """A model that answers Terminus with the keystrokes in its list."""
@@ -214,11 +228,11 @@ def typing_model():
         return {"content": json.dumps(reply | {"commands": [{"keystrokes": keys, "duration": 0.3}]})}
 
     with serving(script) as server:
-        yield server.url, pending
+        yield server, pending
 
 
 def test_terminus_works_in_tmux_and_the_verifier_reaches_its_server(user, task, debian, typing_model):
-    url, pending = typing_model
+    server, pending = typing_model
     pending += [
         ("", "echo 1 > /srv/answer; python3 -m http.server -b 127.0.0.1 -d /srv 8000\n"),
         ("Serving HTTP", "\n"),
@@ -228,20 +242,24 @@ def test_terminus_works_in_tmux_and_the_verifier_reaches_its_server(user, task, 
         "#!/bin/bash\n(curl -s 127.0.0.1:8000/answer || echo 0) > /logs/verifier/reward.txt\n",
     )
     user.env["OPENAI_API_KEY"] = "unused"
-    terminus = [*TERMINUS, f"--ak=api_base={url}"]
+    terminus = [*TERMINUS, f"--ak=api_base={server.url}", "--ak=record_terminal_session=false"]
     (trial,) = harbor(user, "typed", *terminus, f"--ek=state={debian}")
     assert rewards([trial]) == [1] and trial["steps"][-1].result.live
     assert "Serving HTTP" in (trial["folder"] / "agent/terminus_2.pane").read_text()
 
     pending += [("", "cat /srv/answer /srv/answer | wc -c | sed s/^/size=/\n"), ("size=4", "\n")]
+    asked, choice = server.calls[-1]
+    server.calls.clear()
     (continued,) = harbor(user, "continued", *terminus, f"--ek=resume={trial['folder']}", "--ek=live=files")
     assert not pending and rewards([continued]) == [0]
+    *history, prompt = server.calls[0][0]["messages"]
+    assert history == [*asked["messages"], choice["message"]] and "restarted" in prompt["content"]
 
 
 def test_terminus_has_its_network_between_steps_and_goes_on_in_the_same_tmux(
     tmp_path, debian_rootfs, typing_model
 ):
-    url, pending = typing_model
+    server, pending = typing_model
     # The shell looks for its route while Terminus waits outside, and draws a number that is in no file.
     samples = "n=0; for i in {1..20}; do grep -q ^tap /proc/net/route && ((n++)); sleep 0.03; done"
     pending += [
@@ -255,15 +273,37 @@ def test_terminus_has_its_network_between_steps_and_goes_on_in_the_same_tmux(
         user.write("task/task.toml", '[environment]\nnetwork_mode = "public"\n')
         user.write("task/tests/test.sh", "#!/bin/bash\necho 1 > /logs/verifier/reward.txt\n")
         user.env["OPENAI_API_KEY"] = "unused"
-        terminus = [*TERMINUS, f"--ak=api_base={url}", "--ak=max_turns=30"]
-        base = user.client.import_path(debian_rootfs, rootfs=True)
+        terminus = [*TERMINUS, f"--ak=api_base={server.url}", "--ak=max_turns=30"]
+        (image,) = user.client.branch(user.client.import_path(debian_rootfs, rootfs=True))
+        image.put(outside.asciinema(), "/usr/lib/python3/dist-packages/asciinema")
+        program = "#!/usr/bin/python3\nfrom asciinema.__main__ import main\nmain()\n"
+        base = image.write_file("/usr/bin/asciinema", program, mode=0o755).state
         (trial,) = harbor(user, "first", *terminus, f"--ek=state={base}", "--ek=checkpoints=true")
         drawn = re.search(r"drawn=(\d+)\.", (trial["folder"] / "agent/terminus_2.pane").read_text())[1]
         (typed,) = [
             step.result.index for step in trial["steps"] if b"drawn=later" in b"".join(step.action.argv)
         ]
 
-        pending += [(f"drawn={drawn}.", "ls /later; echo kept=$drawn\n"), (f"kept={drawn}", "\n")]
+        # The call that typed it is made again, word for word.
+        turn = next(at for at, (_, choice) in enumerate(server.calls) if "drawn=later" in str(choice))
+        asked = server.calls[turn][0]["messages"]
+        server.calls.clear()
+        looks = "ls /later /dev/shm; echo kept=$drawn,$ASCIINEMA_REC,${PYTHONPATH-unset}\n"
+        pending += [(f"drawn={drawn}.", looks), (f"kept={drawn},1,unset", "\n")]
         (fork,) = harbor(user, "fork", *terminus, f"--ek=state={trial['branch']}@{typed - 1}")
         pane = (fork["folder"] / "agent/terminus_2.pane").read_text()
         assert not pending and "cannot access '/later'" in pane and f"drawn={drawn}." in pane
+        assert server.calls[0][0]["messages"] == asked and "trajcache-asciinema\n" not in pane
+        assert f"kept={drawn}" in (fork["folder"] / "agent/recording.cast").read_text()
+        steps = user.read(fork["folder"] / "agent/trajectory.json")["steps"]
+        assert [step["message"] for step in steps[: len(asked)]] == [each["content"] for each in asked]
+        export = user.run("trajctl", "export", fork["branch"], "--format=chat", "--rights=training")
+        (line,) = map(json.loads, export.stdout.splitlines())
+        made_by = [each["branch"] for each in line["trajcache"]["transitions"]]
+        assert made_by == [made_by[0]] * turn + [made_by[-1]] * len(server.calls) and len(set(made_by)) == 2
+
+        # In the middle of a turn, the model is shown what its keys have done, and nothing later.
+        server.calls.clear()
+        harbor(user, "midway", *terminus, f"--ek=state={trial['branch']}@{typed}")
+        *history, reply, prompt = server.calls[0][0]["messages"]
+        assert history == asked and "drawn=later" in reply["content"] and "now=later" in prompt["content"]

@@ -77,12 +77,11 @@ def test_a_run_that_was_killed_resumes_and_the_agent_has_the_default_policy(user
 
 
 def test_a_compose_file_is_built_and_injected_tools_work(user, debian, builders):
-    user.write("image/Dockerfile", "FROM debian:bookworm-slim\nRUN echo built > /built\n")
+    entrypoint = json.dumps(["sh", "-c", 'echo "built $WHO $*" > /built; exec "$@"', "start"])
+    user.write("image/Dockerfile", f"FROM debian:bookworm-slim\nENTRYPOINT {entrypoint}\n")
     builds = user.client.tags().keys()
     service = {"build": "image", "working_dir": "/new", "environment": ["WHO=me"], "network_mode": "none"}
-    compose = user.write(
-        "compose.yaml", {"services": {"default": service | {"command": "tail -f /dev/null"}}}
-    )
+    compose = user.write("compose.yaml", {"services": {"default": service | {"command": "sleep infinity"}}})
     _, samples = evaluate(
         user,
         "image/logs",
@@ -91,7 +90,7 @@ def test_a_compose_file_is_built_and_injected_tools_work(user, debian, builders)
         "--max-samples=1",
         script=['echo "$(</built) $WHO $PWD" >> notes'],
     )
-    assert answers(samples) == [["given", "set up", "built me /new"]] * 2
+    assert answers(samples) == [["given", "set up", "built me sleep infinity me /new"]] * 2
     assert len(user.client.tags().keys() - builds) == 1
 
     edit = {"command": "str_replace", "path": "/notes", "old_str": "given", "new_str": "edited"}
@@ -148,7 +147,7 @@ REFUSED = {
         {"services": {"a": {"deploy": {"resources": {"reservations": {"devices": [{"count": 1}]}}}}}},
         "uses a GPU",
     ),
-    "entry-compose.yaml": ({"services": {"a": {"entrypoint": ["init"]}}}, "uses entrypoint"),
+    "entry-compose.yaml": ({"services": {"a": {"entrypoint": "a 'b"}}}, "cannot be split"),
     "size-compose.yaml": ({"services": {"a": {"mem_limit": "much"}}}, "not a number: 'much'"),
     "files-compose.yaml": ({"services": {"a": {"env_file": "absent"}}}, "absent does not exist"),
     "unknown-compose.yaml": ({"services": {"a": {"dns": "a"}}}, "at services.a: Value error, Unknown field"),

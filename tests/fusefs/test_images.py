@@ -87,6 +87,18 @@ def test_layers_and_settings(store, layout, compression):
     assert state.config == RunConfig("image", ((b"A", b"x=y"), (b"B", b"2")), b"/opaque", "app:staff")
 
 
+def test_an_entrypoint_is_kept_and_exported_and_a_command_alone_changes_no_id(store, layout, tmp_path):
+    def state_of(**settings):
+        return imported(store, layout.finish(layout.image(LOWER, **settings)))
+
+    state = state_of(Entrypoint=["/start", "a b"], Cmd=["serve"])
+    assert (state.config.entrypoint, state.config.command) == (("/start", "a b"), ("serve",))
+    assert state.id.content != state_of().id.content
+    assert state_of(Entrypoint=[""], Cmd=["serve"]).id == state_of().id
+    (tmp_path / "out.tar").write_bytes(b"".join(exporting.oci(store, state)))
+    assert imported(store, tmp_path / "out.tar").config == state.config
+
+
 def test_every_packaging_of_an_image_is_one_state(store, layout, tmp_path):
     folder = layout.finish(layout.image(LOWER, LOWER, UPPER, **SETTINGS))
     skopeo(f"oci:{folder}", f"oci-archive:{tmp_path}/oci.tar")

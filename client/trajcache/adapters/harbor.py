@@ -23,7 +23,9 @@ from harbor.environments.options import EnvironmentOptions
 from harbor.models.trial.config import ResourceMode
 from pydantic import Field
 
+from trajcache.adapters.entrypoint import start_entrypoint
 from trajcache.adapters.harbor_recording import TrialRecording
+from trajcache.adapters.harbor_terminus import continue_conversation, with_recording_fit_for_checkpoints
 from trajcache.adapters.rollout import OWNERS, Phase, Rollout, Start, as_text
 from trajcache.client.aio import in_thread
 from trajcache.client.host_files import replacing
@@ -31,7 +33,6 @@ from trajcache.client.options import ActionOptions
 from trajcache.errors import InvalidInput, NotFound, Refused
 from trajcache.history import Owner
 from trajcache.images import Build, Builder
-from trajcache.images.dockerfile import Dockerfile
 from trajcache.text.documents import convert, parse, read_bytes
 
 RECORD_NAME = "trajcache.json"
@@ -45,7 +46,7 @@ _PHASE_OF_CALLER: dict[tuple[str, str], Phase] = {
 _VERIFIER_SESSION = re.compile("__verifier__|__[0-9a-f]{8}$")
 _OPEN_TO_ALL = 'mkdir -p -- "$@" && chmod 777 -- "$@"'
 _NEW_TERMINAL = re.compile(r"(?s)\btmux new-session .*-d -s ([\w-]+) ")
-_IN_BACKGROUND = '"$@" </dev/null >/dev/null 2>&1 &'
+_CONTAINER_COMMAND = ("sh", "-c", "sleep infinity")
 
 
 class Options(Start, EnvironmentOptions):
@@ -149,18 +150,10 @@ class Environment(BaseEnvironment):
             self._recording.begin(self.rollout)
         self._record = TrialRecord(self.environment_name, str(self.rollout.branch))
         self._save_record()
+        options = self._confines() | {"env": self._merge_env(None)}
+        await start_entrypoint(self.rollout, _CONTAINER_COMMAND, **options)
         if not self.rollout.continued:
-            if dockerfile.exists() and not self._start.image:
-                await self._start_entrypoint(Dockerfile.load(dockerfile).entrypoint)
             await self._upload_environment_dir_after_start()
-
-    async def _start_entrypoint(self, entrypoint: list[str]) -> None:
-        """In the background, and with the command that Harbor gives a container."""
-        if entrypoint:
-            argv = ["/bin/sh", "-c", _IN_BACKGROUND, "entrypoint", *entrypoint, "sh", "-c", "sleep infinity"]
-            await self.rollout.step(
-                "checking", argv, "harness", **self._confines() | {"env": self._merge_env(None)}
-            )
 
     def _confines(self) -> ActionOptions:
         memory_mb = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
@@ -186,6 +179,8 @@ class Environment(BaseEnvironment):
     def _in_phase(self, phase: Phase, scope: AbstractContextManager[None]) -> Iterator[None]:
         token, record, rollout = self._phase.set(phase), self._record, self.rollout
         if phase == "agent":
+            if rollout.continued and self._recording and not record.agent_start:
+                continue_conversation(self._recording.agent, rollout, self._has_terminal)
             record.agent_start, record.agent_end = record.agent_start or rollout.point, None
             self._save_record()
         try:
@@ -217,16 +212,8 @@ class Environment(BaseEnvironment):
         if self._phase.get() == "setup":
             if await self._rejoins_terminal(command, user):
                 return ExecResult(stdout="", stderr="", return_code=0)
-            # Terminus runs its shell under asciinema, whose hold on /dev/tty would make every checkpoint fail.
-            if (
-                self.options.checkpoints
-                and command.startswith("tmux send-keys")
-                and "asciinema rec" in command
-            ):
-                raise Refused(
-                    "a terminal that is being recorded cannot be checkpointed; "
-                    "give Terminus record_terminal_session=false, or leave out `checkpoints`"
-                )
+            if self.options.checkpoints:
+                command = with_recording_fit_for_checkpoints(command)
         options = self._confines() | {
             "cwd": cwd or self.task_env_config.workdir,
             "env": self._merge_env(env),

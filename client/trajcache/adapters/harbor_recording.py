@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harbor.llms.base import BaseLLM, LLMResponse
+from harbor.llms.chat import Chat
 from harbor.trial.hooks import TrialEvent, TrialHookEvent
 from harbor.trial.trial import Trial
 
@@ -32,7 +33,7 @@ class TrialRecording:
         self._runs: list[tuple[int, int]] = []
         self._is_verifying = False
         self._calls_before = 0
-        models = [each for each in vars(trial.agent).values() if isinstance(each, BaseLLM)]
+        models = _held(trial.agent, BaseLLM)
         self._sees_calls = bool(models)
         for model in models:
             model.call = self._recorded(model.call)
@@ -44,6 +45,10 @@ class TrialRecording:
         """For the environment that a trial is making."""
         trial = next((each for each in calling_objects() if isinstance(each, Trial)), None)
         return trial and cls(trial, phase)
+
+    @property
+    def agent(self) -> Any:
+        return self._trial.agent
 
     @property
     def job(self) -> str:
@@ -70,6 +75,8 @@ class TrialRecording:
         async def recorded(prompt: str, *arguments: Any, **options: Any) -> LLMResponse:
             history = options.get("message_history", arguments[0] if arguments else ())
             messages = [chat_message(dict(each)) for each in [*history, {"role": "user", "content": prompt}]]
+            chats = _held(self.agent, Chat)
+            aside = bool(chats) and not any(isinstance(each, Chat) for each in calling_objects())
             response = await call(prompt, *arguments, **options)
             if self._running and self._phase() == "agent":
                 rollout, recorder = self._running
@@ -78,7 +85,7 @@ class TrialRecording:
                 ids = tokens(response.prompt_token_ids, response.completion_token_ids, response.logprobs)
                 # To ask for a format, Harbor may rewrite the prompt.
                 rewritten = options.get("response_format") is not None
-                made = ModelCall(rollout.steps, messages, reply, None, ids, rewritten)
+                made = ModelCall(rollout.steps, messages, reply, None, ids, rewritten, aside)
                 await in_thread(lambda: recorder.answered(made))
             return response
 
@@ -127,6 +134,10 @@ class TrialRecording:
         if result.verifier_result:
             rewards = result.verifier_result.rewards if result.reward_valid else {}
             recorder.scored("harbor", result.task_checksum, rewards)
+
+
+def _held(agent: Any, kind: type) -> list[Any]:
+    return [each for each in vars(agent).values() if isinstance(each, kind)]
 
 
 def _calls_in(trajectory: Path, start: int, before_last_step: int) -> Iterator[ModelCall]:

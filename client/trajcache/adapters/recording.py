@@ -22,6 +22,8 @@ from trajcache.records import Binding, Decision, Outcome, Reward, VerifierResult
 _MESSAGE_FIELDS = ("role", "name", "content", "reasoning_content", "tool_call_id")
 # How many earlier prompts a new one is compared with. Subagents keep several conversations going.
 _MOST_REMEMBERED = 16
+# The runtime view of a call that is no turn of the agent's own conversation, such as one for a summary.
+ASIDE = {"conversation": "aside"}
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ class ModelCall(Struct, frozen=True):
     tools: list[dict[str, Any]] | None = None
     tokens: Mapping[str, Any] = {}
     reconstructed: bool = False
+    aside: bool = False
 
 
 class Recorder:
@@ -92,6 +95,7 @@ class Recorder:
             view=view | {"tools": call.tools} if call.tools and not earlier else view,
             continues=earlier,
             reconstructed=call.reconstructed,
+            runtime_view=ASIDE if call.aside else None,
             reply=call.reply,
             steps=caused[-1] - caused[0] + 1 if caused else 0,
             **call.tokens,

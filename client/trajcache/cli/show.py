@@ -1,6 +1,7 @@
 """trajctl show: a state, a branch, or one step."""
 
 import os
+import shlex
 
 import click
 from msgspec.structs import asdict
@@ -58,6 +59,8 @@ def _state_rows(found: Description) -> list[tuple[str, object]]:
         ("size", f"{found.entries:,} entries, {size_text(found.size)}"),
         ("cwd", found.cwd),
         ("user", found.user),
+        ("entrypoint", shlex.join(found.entrypoint)),
+        ("command", shlex.join(found.command)),
         *(("env", name + b"=" + value) for name, value in found.env.items()),
         *(("entropy", f"{os.fsdecode(path)}={policy}") for path, policy in found.entropy.items()),
         *(("fingerprint", f"{part}: {value}") for part, value in found.fingerprint.items()),

@@ -174,6 +174,8 @@ class Description(_OfState, frozen=True):
     fingerprint: dict[str, str]
     branch: BranchInfo | None
     sessions: list[str]
+    entrypoint: list[str]
+    command: list[str]
 
 
 class LogEntry(Struct, frozen=True):
@@ -288,6 +290,8 @@ def description_of(message: pb.DescribeResponse) -> Description:
         dict(sorted(message.fingerprint.items())),
         branch_of(message.branch) if message.HasField("branch") else None,
         list(message.sessions),
+        list(message.entrypoint),
+        list(message.command),
     )
 
 

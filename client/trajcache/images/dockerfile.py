@@ -1,9 +1,7 @@
 """What must be known of a Dockerfile to make other builders treat it as Docker does."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -18,13 +16,12 @@ _NAMES_A_REGISTRY = re.compile(r"(localhost|[^/]*[.:][^/]*)/")
 
 
 class _Instruction(NamedTuple):
-    """Each word comes with its offset in the file. `text` is all that follows the keyword, on one line."""
+    """Each word comes with its offset in the file."""
 
     keyword: str
     line: int
     words: list[tuple[int, str]]
     has_here_document: bool
-    text: str
 
 
 class Dockerfile:
@@ -35,21 +32,6 @@ class Dockerfile:
     @classmethod
     def load(cls, path: Path) -> Self:
         return cls(read_bytes(path).decode(errors="surrogateescape"))
-
-    @property
-    def entrypoint(self) -> list[str]:
-        """The argv that this file gives its image. One that comes with a base image cannot be seen here."""
-        plain: dict[str, list[str]] = {"SHELL": ["/bin/sh", "-c"], "ENTRYPOINT": []}
-        stages: dict[str, dict[str, list[str]]] = {}
-        stage = dict(plain)
-        for each in self._instructions:
-            if each.keyword == "FROM":
-                stage = dict(stages.get(_base(each)[1].lower(), plain))
-                stages[_stage_name(each)] = stage
-            elif each.keyword in stage:
-                argv = _exec_form(each.text)
-                stage[each.keyword] = [*stage["SHELL"], each.text] if argv is None else argv
-        return stage["ENTRYPOINT"] if any(stage["ENTRYPOINT"]) else []
 
     @property
     def here_document_line(self) -> int | None:
@@ -96,13 +78,6 @@ def _base(instruction: _Instruction) -> tuple[int, str]:
     return next((each for each in instruction.words if not each[1].startswith("--")), (0, ""))
 
 
-def _exec_form(text: str) -> list[str] | None:
-    with suppress(ValueError, RecursionError):
-        if isinstance(argv := json.loads(text), list) and all(isinstance(word, str) for word in argv):
-            return argv
-    return None
-
-
 def _stage_name(instruction: _Instruction) -> str:
     words = [word.lower() for _, word in instruction.words]
     return words[-1] if instruction.keyword == "FROM" and words[-2:-1] == ["as"] else ""
@@ -122,7 +97,6 @@ def _instructions(text: str) -> Iterator[_Instruction]:
     escape = found[1] if (found := _ESCAPE_DIRECTIVE.match(text)) else "\\"
     # Continuations and comments become spaces, so that offsets stay those of the file.
     joined: list[str] = []
-    spelled: list[str] = []
     awaited: list[tuple[str, str]] = []
     start = first_line = 0
     for number, match in enumerate(re.finditer(r".*\n?", text), 1):
@@ -137,12 +111,10 @@ def _instructions(text: str) -> Iterator[_Instruction]:
         if match[0] and line.lstrip()[:1] in ("", "#"):
             joined += [" " * len(line)] * bool(joined)
         elif line.rstrip().endswith(escape):
-            spelled.append(line.rstrip()[:-1])
-            joined.append(spelled[-1].ljust(len(line)))
+            joined.append(line.rstrip()[:-1].ljust(len(line)))
         elif words := [(start + word.start(), word[0]) for word in _WORD.finditer("".join([*joined, line]))]:
-            rest = "".join([*spelled, line]).strip()[len(words[0][1]) :].strip()
-            keyword, joined, spelled = words[0][1].upper(), [], []
+            keyword, joined = words[0][1].upper(), []
             if keyword in ("RUN", "COPY", "ADD"):
                 openings = filter(None, (_HERE_DOCUMENT.fullmatch(word) for _, word in words))
                 awaited = [("\t" if opening[1] else "", opening[3]) for opening in openings]
-            yield _Instruction(keyword, first_line, words[1:], bool(awaited), rest)
+            yield _Instruction(keyword, first_line, words[1:], bool(awaited))

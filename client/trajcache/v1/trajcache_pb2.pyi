@@ -2020,6 +2020,8 @@ class DescribeResponse(_message.Message):
     BRANCH_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     SESSIONS_FIELD_NUMBER: _builtins.int
+    ENTRYPOINT_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     content: _builtins.str
     root_kind: _builtins.str
@@ -2044,6 +2046,12 @@ class DescribeResponse(_message.Message):
     def sessions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the state's sessions."""
 
+    @_builtins.property
+    def entrypoint(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The image's ENTRYPOINT, and its CMD if it has both. No step runs them."""
+
+    @_builtins.property
+    def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -2059,10 +2067,12 @@ class DescribeResponse(_message.Message):
         branch: Global___BranchInfo | None = ...,
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         sessions: _abc.Iterable[_builtins.str] | None = ...,
+        entrypoint: _abc.Iterable[_builtins.str] | None = ...,
+        command: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "content", b"content", "cwd", b"cwd", "entries", b"entries", "entropy", b"entropy", "env", b"env", "fingerprint", b"fingerprint", "root_kind", b"root_kind", "sessions", b"sessions", "size", b"size", "state", b"state", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "command", b"command", "content", b"content", "cwd", b"cwd", "entries", b"entries", "entropy", b"entropy", "entrypoint", b"entrypoint", "env", b"env", "fingerprint", b"fingerprint", "root_kind", b"root_kind", "sessions", b"sessions", "size", b"size", "state", b"state", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -236,6 +236,7 @@ class Inspection:
     def _config(self, state: State) -> None:
         config = state.config
         words = [config.cwd, config.user.encode(), *(word for pair in config.env for word in pair)]
+        words += [word.encode() for word in config.entrypoint + config.command]
         sound = config.cwd.startswith(b"/") and not any(0 in word for word in words)
         _require(
             sound and all(name and b"=" not in name for name, _ in config.env), "its settings are malformed"

@@ -33,6 +33,8 @@ class CatalogCalls(CallGroup):
             env=[pb.Variable(name=name, value=value) for name, value in config.env],
             cwd=config.cwd,
             user=config.user,
+            entrypoint=config.entrypoint,
+            command=config.command,
             entropy=[
                 pb.EntropyRegion(path=shown_path(state, region.pattern), policy=region.policy)
                 for region in state.regions

@@ -42,7 +42,8 @@ def oci(reader: Reader, state: State) -> Iterator[bytes]:
             [(name + b"=" + value).decode() for name, value in state.config.env],
             state.config.user,
             state.config.cwd.decode(),
-            ["/bin/sh"],
+            list(state.config.command) if state.config.entrypoint else ["/bin/sh"],
+            list(state.config.entrypoint) or None,
         )
     except UnicodeDecodeError as error:
         raise Refused(f"an image's settings must be UTF-8, and {trees.show(error.object)} is not") from None

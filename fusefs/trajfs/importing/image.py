@@ -178,9 +178,14 @@ def _document(job: Job, files: ImageFiles, part: _Part, shape: type[T]) -> T:
 
 
 def _run_config(settings: RunSettings) -> RunConfig:
-    if "\0" in "".join([*(settings.env or ()), settings.user or "", settings.working_dir or ""]):
-        raise InvalidInput("the image's environment, user or working directory contains a zero byte")
+    entrypoint = tuple(settings.entrypoint or ())
+    start = (entrypoint, tuple(settings.cmd or ())) if any(entrypoint) else ((), ())
+    texts = [*(settings.env or ()), *start[0], *start[1], settings.user or "", settings.working_dir or ""]
+    if "\0" in "".join(texts):
+        raise InvalidInput(
+            "the image's entrypoint, environment, user or working directory contains a zero byte"
+        )
     pairs = (variable.encode().partition(b"=") for variable in settings.env or ())
     env = {name: value for name, equals, value in pairs if name and equals}
     cwd = posixpath.normpath("/" + (settings.working_dir or "").lstrip("/"))
-    return RunConfig("image", tuple(sorted(env.items())), cwd.encode(), settings.user or "")
+    return RunConfig("image", tuple(sorted(env.items())), cwd.encode(), settings.user or "", *start)

@@ -37,20 +37,6 @@ def test_here_documents_are_found(text, line):
     assert Dockerfile(text).here_document_line == line
 
 
-@pytest.mark.parametrize(
-    ("text", "argv"),
-    [
-        ('FROM a\nENTRYPOINT ["/start", \\\n# why\n "a b"]\nCMD ["x"]', ["/start", "a b"]),
-        ("FROM a\nentrypoint serve --port \\\n80 'a  b'\n", ["/bin/sh", "-c", "serve --port 80 'a  b'"]),
-        ('FROM a AS one\nSHELL ["bash", "-c"]\nENTRYPOINT [x]\nFROM b\nFROM One\n', ["bash", "-c", "[x]"]),
-        ("FROM a\nENTRYPOINT x\nFROM b\n", []),
-        ('FROM a\nENTRYPOINT x\nENTRYPOINT [""]\n', []),
-    ],
-)
-def test_the_entrypoint_is_that_of_the_last_stage(text, argv):
-    assert Dockerfile(text).entrypoint == argv
-
-
 def test_any_text_is_kept_whole():
     draw = random.Random(1)
     words = [

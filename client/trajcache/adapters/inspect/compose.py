@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,6 @@ _CAPS = {"cpus", "mem_limit", "pids_limit", "deploy"}
 _HARMLESS = {"init", "stop_grace_period", "pull_policy", "restart", "tty", "stdin_open", "expose"}
 # These are provided only with the values that ask for nothing.
 _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
-    "entrypoint": ([], ""),
     "runtime": ("runc",),
     "privileged": (False,),
     "read_only": (False,),
@@ -64,6 +64,8 @@ def compose_options(compose: ComposeConfig, folder: Path, source: str) -> dict[s
         "dockerfile": None if build is None else str(context / build.get("dockerfile", "Dockerfile")),
         "context": None if build is None else str(context),
         "platform": service.platform,
+        "entrypoint": _words(fields.get("entrypoint"), source),
+        "command": _words(fields.get("command"), source),
         "cwd": service.working_dir or "",
         "user": service.user or "",
         "env": _variables(fields, folder, source),
@@ -73,7 +75,10 @@ def compose_options(compose: ComposeConfig, folder: Path, source: str) -> dict[s
 
 def _unsupported(fields: dict[str, Any]) -> Iterator[str]:
     for key, value in fields.items():
-        if key == "command":
+        if key == "entrypoint":
+            if "$" in str(value):
+                yield "${...} substitution"
+        elif key == "command":
             if (value if isinstance(value, str) else " ".join(value)) not in _IDLING:
                 yield "a command that does more than wait"
         elif not (
@@ -87,6 +92,14 @@ def _unsupported(fields: dict[str, Any]) -> Iterator[str]:
         yield f"network_mode {mode}"
     if any("$" in str(fields.get(key)) for key in _MAPPED | _CAPS):
         yield "${...} substitution"
+
+
+def _words(given: str | list[str] | None, source: str) -> list[str] | None:
+    try:
+        words = shlex.split(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise InvalidInput(f"{source}: {given!r} cannot be split into words: {error}") from None
+    return [] if words == [""] else words
 
 
 def _bytes(size: str) -> int:

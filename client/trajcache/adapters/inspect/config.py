@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 from trajcache.adapters.inspect.compose import compose_options, read_compose
 from trajcache.adapters.rollout import Start
 from trajcache.client.forking import names_a_recipe
+from trajcache.client.options import ActionOptions
 from trajcache.errors import Refused
 from trajcache.images import Build, Builder
 from trajcache.text.documents import check_keys, parse, read_bytes, refuse
@@ -30,6 +31,8 @@ class Config(Start):
     dockerfile: str | None = None
     context: str | None = None
     builder: Builder | None = None
+    entrypoint: list[str] | None = None
+    command: list[str] | None = Field(default=["tail", "-f", "/dev/null"])
     cwd: str = ""
     env: dict[str, str] = Field(default={})
     user: str = ""
@@ -38,6 +41,14 @@ class Config(Start):
     memory_bytes: int | None = Field(default=None, gt=0)
     cpus: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     processes: int | None = Field(default=None, gt=0)
+
+    def confines(self) -> ActionOptions:
+        return {
+            "network": self.network,
+            "memory_bytes": self.memory_bytes,
+            "processes": self.processes,
+            "cpus": self.cpus,
+        }
 
     def build(self) -> Build | None:
         if self.dockerfile is None:

@@ -21,6 +21,7 @@ from inspect_ai.util import (
 )
 from pydantic import BaseModel
 
+from trajcache.adapters.entrypoint import start_entrypoint
 from trajcache.adapters.inspect.config import CONFIG_FILES, Config, config_of
 from trajcache.adapters.inspect.recording import SOURCE, current_sample
 from trajcache.adapters.rollout import Phase, Rollout, as_text
@@ -96,6 +97,13 @@ class TrajCacheSandbox(SandboxEnvironment):
                 task=task,
             )
         )
+        try:
+            options = chosen.confines() | {"cwd": chosen.cwd, "env": chosen.env, "user": chosen.user}
+            await start_entrypoint(rollout, chosen.command, chosen.entrypoint, **options)
+        except Exception:
+            # Inspect cleans up only the sandboxes that it has been given.
+            await in_thread(rollout.close)
+            raise
         if sample:
             sample.begin(rollout)
         transcript().info({"point": rollout.point}, source=SOURCE)
@@ -183,20 +191,15 @@ class TrajCacheSandbox(SandboxEnvironment):
         is_plumbing: bool = False,
     ) -> Result:
         config, phase = self.config, self._phase()
+        options = config.confines() | {
+            "stdin": stdin,
+            "cwd": posixpath.join(config.cwd, cwd) if cwd else config.cwd,
+            "env": config.env | (env or {}),
+            "user": user or config.user,
+            "timeout": timeout or None,
+        }
         try:
-            result = await self.rollout.step(
-                phase,
-                argv,
-                stdin=stdin,
-                cwd=posixpath.join(config.cwd, cwd) if cwd else config.cwd,
-                env=config.env | (env or {}),
-                user=user or config.user,
-                network=config.network,
-                timeout=timeout or None,
-                memory_bytes=config.memory_bytes,
-                processes=config.processes,
-                cpus=config.cpus,
-            )
+            result = await self.rollout.step(phase, argv, **options)
         except Unavailable as error:
             raise SandboxUnavailableError(str(error)) from None
         except InvalidInput as error:
