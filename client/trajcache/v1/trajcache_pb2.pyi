@@ -19,7 +19,7 @@ Every call may end with one of these codes, and a one-line message that names th
   NOT_FOUND            no such target, path or mount
   FAILED_PRECONDITION  something must change first, such as a busy mount point or a fork that cannot be exact
   RESOURCE_EXHAUSTED   a limit on size, or the disk budget
-  PERMISSION_DENIED    a host path over TCP
+  PERMISSION_DENIED    a host path over TCP, or a call that is for the Unix socket only
   UNAUTHENTICATED      a missing or wrong token over TCP
   UNAVAILABLE          the daemon is stopping, or a remote that holds the bytes is down; try again
   DATA_LOSS            stored bytes are damaged; run `trajctl fsck`
@@ -239,7 +239,9 @@ Global___Variable: _TypeAlias = Variable  # noqa: Y015
 
 @_typing.final
 class Limits(_message.Message):
-    """Caps on one step. Zero means the daemon's cap, and a step cannot ask for more than that."""
+    """Caps on one step. Zero means the daemon's cap, and a step cannot ask for more than that.
+    Those on memory, processes and CPUs cover the whole sandbox, with the processes of earlier steps.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1441,7 +1443,9 @@ class CommitRequest(_message.Message):
     tag: _builtins.str
     @_builtins.property
     def step(self) -> Global___ExternalStep:
-        """Record the step for reuse, under the same rules as the daemon's own. `action.network` counts as networked."""
+        """Record the step for reuse. No such step is a plain command, so give it REUSE_CONFIRMED or REUSE_FIRST.
+        `action.network` counts as networked.
+        """
 
     def __init__(
         self,

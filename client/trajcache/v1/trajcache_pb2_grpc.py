@@ -238,7 +238,8 @@ class TrajCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Branch(self, request, context):
-        """Starts new rollouts. Copies nothing, unless the target is a live branch, whose steps are replayed.
+        """Starts new rollouts. Copies no file. A live branch's processes are copied through a checkpoint.
+        FAILED_PRECONDITION, with the cause, if they cannot be, unless `files_only` or `accept_inexact` is set.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -246,7 +247,8 @@ class TrajCacheServiceServicer(object):
 
     def Exec(self, request, context):
         """Runs or reuses one step. A branch advances; any other target gets a throwaway branch.
-        Steps on one branch take turns. Cancelling the call ends the step and leaves the branch's head where it was.
+        Steps that reach one branch together run together, uncached, and must ask for the same network and caps.
+        Cancelling the call ends the step and leaves the branch's head where it was.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -268,8 +270,8 @@ class TrajCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Interrupt(self, request, context):
-        """Ends the command that a branch is running, as a timeout would: its Exec answers with ENDING_CANCELLED,
-        and the branch keeps what the command wrote.
+        """Ends the commands that a branch is running, as a timeout would: each Exec answers with ENDING_CANCELLED,
+        and the branch keeps what they wrote.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
