@@ -220,6 +220,9 @@ class Engine:
         await self.make_present(rollout.head)
         return await in_thread(lambda _: self._executor.put(rollout, uploads, owner))
 
+    def check_admission(self) -> None:
+        self._admission.check()
+
     async def review(self, rollout: Rollout) -> None:
         if rollout.is_live:
             await in_thread(lambda _: self._live.review(rollout))

@@ -155,6 +155,7 @@ class Rollouts:
             has_processes = owner.is_live and self._containers.busy(owner.key)
             if not has_processes or self._branches.has_acted(owner.branch, branch.record.length):
                 return None
+            self._engine.check_admission()  # before it costs the branch its processes
             async with self._throwaway(self._branches.point(owner.branch)) as guest:
                 await in_thread(lambda _: self._live.hand_over(owner, guest, lost))
                 return await self._engine.execute(guest, call, LIVE, transcript), guest.branch
@@ -163,6 +164,13 @@ class Rollouts:
         """End the branch's running commands and keep their steps. Safe in any thread."""
         container = self._containers.busy(branch_id)
         return container is not None and container.interrupt(call_id)
+
+    def is_live(self, branch: Branch) -> bool:
+        """Not if a crash has taken its processes, though that is noted only when it is next used."""
+        record = branch.record
+        return branch.live_since is not None and (
+            self._containers.busy(record.id) is not None or self._graph.is_checkpoint(record.head)
+        )
 
     def catch_up(self, branch_id: BranchId) -> Branch:
         """The branch, with all that its processes have written in its head. Blocks."""

@@ -42,7 +42,7 @@ class CatalogCalls(CallGroup):
             sessions=[session.name for session in state.sessions],
             entries=listing.entries,
             size=listing.size,
-            branch=_branch_info(target.branch) if target.branch else None,
+            branch=self._branch_info(target.branch) if target.branch else None,
             fingerprint=self.parts.fingerprints.parts(config.kind),
         )
 
@@ -59,7 +59,9 @@ class CatalogCalls(CallGroup):
     ) -> Iterator[pb.ListBranchesResponse]:
         now, chosen = clock.now_ns(), Membership(request.job, request.task)
         kept = (branch for branch in self.parts.branches.all() if not branch.released_ns(now))
-        for branches in in_batches(map(_branch_info, self.parts.branches.of(chosen) if chosen else kept)):
+        for branches in in_batches(
+            map(self._branch_info, self.parts.branches.of(chosen) if chosen else kept)
+        ):
             yield pb.ListBranchesResponse(branches=branches)
 
     def ListJobs(
@@ -89,6 +91,24 @@ class CatalogCalls(CallGroup):
             created_ns=min((record.created_ns for record in records), default=0),
         )
 
+    def _branch_info(self, branch: Branch) -> pb.BranchInfo:
+        record = branch.record
+        return pb.BranchInfo(
+            id=record.id,
+            base=record.base,
+            head=record.head,
+            length=record.length,
+            parent=record.parent or "",
+            forked_at=record.forked_at,
+            reuse=wire.REUSE[record.reuse],
+            live=self.parts.rollouts.is_live(branch),
+            released=bool(branch.released_ns(clock.now_ns())),
+            inexact=record.inexact,
+            created_ns=record.created_ns,
+            job=record.job,
+            task=record.task,
+        )
+
     def _log_entry(self, step: Step, with_output: bool) -> pb.LogEntry:
         execution = self.parts.index.execution(step.execution_id)
         result = step_result(execution, step.status, step.reason)
@@ -105,22 +125,3 @@ class CatalogCalls(CallGroup):
             entry.stderr = read_output(self.parts.store, execution.stderr, 0, _MOST_OUTPUT_BYTES)
             entry.output_truncated = max(execution.stdout.size, execution.stderr.size) > _MOST_OUTPUT_BYTES
         return entry
-
-
-def _branch_info(branch: Branch) -> pb.BranchInfo:
-    record = branch.record
-    return pb.BranchInfo(
-        id=record.id,
-        base=record.base,
-        head=record.head,
-        length=record.length,
-        parent=record.parent or "",
-        forked_at=record.forked_at,
-        reuse=wire.REUSE[record.reuse],
-        live=branch.live_since is not None,
-        released=bool(branch.released_ns(clock.now_ns())),
-        inexact=record.inexact,
-        created_ns=record.created_ns,
-        job=record.job,
-        task=record.task,
-    )

@@ -101,6 +101,7 @@ def test_processes_end_with_a_lifetime_and_the_branch_goes_on_after_a_crash(daem
     eventually(lambda: not brief.waiting(), "the lifetime has ended the process")
     daemon.restart(signal.SIGKILL)
     eventually(lambda: not lasting.waiting(), "the crash has ended the process")
+    assert not any(each.live for each in client.branches())
     first, second = branch.sh("pgrep -c sleep"), branch.sh("true")
     assert (first.stdout, first.live) == (b"0\n", False)
     assert "lost its processes (the daemon was restarted)" in first.reason
