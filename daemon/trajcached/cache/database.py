@@ -30,7 +30,7 @@ class Database(Struct, frozen=True):
         events, graph = Events(ledger, events_kept), Graph(ledger)
         quarantine = Quarantine(ledger, events, toolbox)
         index = Index(store, ledger, graph, events, quarantine)
-        derivations = Derivations(store, ledger, graph, events, index, quarantine)
+        derivations = Derivations(store, ledger, graph, index, quarantine)
         branches = Branches(ledger, events, index.actions)
         return cls(
             store, ledger, events, graph, branches, quarantine, index, derivations, Adoption(ledger, graph)

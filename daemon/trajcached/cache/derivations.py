@@ -15,7 +15,6 @@ from trajcached.cache import comparison, reuse
 from trajcached.cache.index import Index
 from trajcached.cache.quarantine import Quarantine
 from trajcached.cache.reuse import Judgement, Policy
-from trajcached.tables.events import Events
 from trajcached.tables.graph import Graph
 from trajcached.tables.ledger import Ledger, Table
 from trajfs.store import Store
@@ -88,9 +87,9 @@ def _disagree(one: Derivation, other: Derivation, policy_of: Callable[[Link], Po
 
 class Derivations:
     def __init__(
-        self, store: Store, ledger: Ledger, graph: Graph, events: Events, index: Index, quarantine: Quarantine
+        self, store: Store, ledger: Ledger, graph: Graph, index: Index, quarantine: Quarantine
     ) -> None:
-        self._store, self._ledger, self._graph, self._events = store, ledger, graph, events
+        self._store, self._ledger, self._graph = store, ledger, graph
         self._index, self._quarantine = index, quarantine
         self.names: Table[NameRecord] = ledger.table("names", NameRecord)
         # What other stores have signed for a name, by their keys.

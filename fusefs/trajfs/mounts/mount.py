@@ -258,7 +258,7 @@ class Mount:
         start, end = window or (self._exact_ns, time.time_ns())
         self._first_run_ns = min(start, self._first_run_ns or start)
         if seen.changes and (seen.changes != Changes(None) or state.tree != self.base.state.tree):
-            assembly = Assembly(intake, self.plan.top, seen.changes)
+            assembly = Assembly(intake, self.plan.top, seen.changes, is_users=bool(self.plan.at))
             indexes = self._indexes if self._has_own_stamps else None
             state = assembly.state(self.settled, self._first_run_ns, end, indexes)
             self._has_own_stamps |= assembly.drops_stamps

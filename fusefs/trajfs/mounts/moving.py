@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from trajfs import diff
 from trajfs.diff import Change
 from trajfs.mounts import git_index, plain
-from trajfs.mounts.snapshots import LITTER
+from trajfs.mounts.snapshots import SANDBOX_LITTER
 from trajfs.mounts.upper_watch import located, through
 from trajfs.objects import Entry
 from trajfs.state import Tree
@@ -44,7 +44,7 @@ def difference(reader: Reader, shown: Tree, wanted: Tree) -> list[Change] | None
         or len(rewritten) > _MOST_NEW_FILES
         or sum(new.blob.size for _, _, new in rewritten if new and new.blob) > _MOST_BYTES
         # A sandbox may have mounted something there.
-        or any(change.path in LITTER for change in rewritten)
+        or any(change.path in SANDBOX_LITTER for change in rewritten)
         or not all(_is_simple(entry) for _, *pair in rewritten for entry in pair if entry)
         # New files would inherit a folder's ACL.
         or (rewritten and any(new.xattrs for _, _, new in changes if new and new.listing))

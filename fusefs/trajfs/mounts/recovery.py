@@ -82,7 +82,7 @@ class Abandoned:
         plan = MountSpec.of(batch, self.base, self.folder, self.path, record.seed, record.private)
         intake = Intake(batch, Base(self.base, plan.added), {}, "none")
         changes = (upper.read_offline if upper.exists(plan) else fuse_driver.read_offline)(plan, intake)
-        assembly = Assembly(intake, plan.top, changes)
+        assembly = Assembly(intake, plan.top, changes, is_users=True)
         return assembly.state(self.state, record.mounted_ns, time.time_ns())
 
     def discard(self) -> None:

@@ -14,11 +14,12 @@ from trajfs.objects import Blob, Entry, Listing
 from trajfs.state import State, Tree, write_links
 from trajfs.trees import join
 
-# Mount points and markers that container runtimes leave in a root filesystem.
-LITTER = frozenset(
-    b"proc dev sys .dockerenv .dockerinit run/.containerenv run/secrets run/podman-init "
-    b"etc/resolv.conf etc/hosts etc/hostname etc/mtab dev/pts dev/shm dev/console dev/mqueue".split()
+# Mount points and markers that a step's sandbox adds to a root filesystem, and those that any container runtime may.
+SANDBOX_LITTER = frozenset(
+    b"proc dev sys .dockerenv etc/resolv.conf etc/hosts etc/hostname etc/mtab "
+    b"dev/pts dev/shm dev/console dev/mqueue".split()
 )
+LITTER = SANDBOX_LITTER | {b".dockerinit", b"run/.containerenv", b"run/secrets", b"run/podman-init"}
 # The kernel stamps files with a clock that lags by up to one tick.
 _CLOCK_SLACK_NS = 20_000_000
 _MTAB_TARGETS = (b"/proc/mounts", b"/proc/self/mounts", b"../proc/self/mounts")
@@ -27,7 +28,9 @@ _MTAB_TARGETS = (b"/proc/mounts", b"/proc/self/mounts", b"../proc/self/mounts")
 class Assembly:
     """One snapshot in the making, of a mount that shows the folder `top`. It edits `changes`."""
 
-    def __init__(self, intake: Intake, top: bytes, changes: Changes) -> None:
+    def __init__(self, intake: Intake, top: bytes, changes: Changes, *, is_users: bool) -> None:
+        # In a step's mount, only the step can have made /run/secrets, and the next step must find it.
+        self._litter = LITTER if is_users else SANDBOX_LITTER
         self._intake = intake
         self.batch = TreeKeeper(intake.batch)
         self._base = base = intake.base.state
@@ -142,11 +145,11 @@ class Assembly:
         for name, child in folder.children.items():
             here = join(path, name)
             holds_litter = here in HOLDS_LITTER
-            if child is None or not (holds_litter or here in LITTER):
+            if child is None or not (holds_litter or here in self._litter):
                 continue
             old = trees.lookup(self.batch, previous, name) if previous else None
             held_litter = holds_litter and self._drop_litter(child, here, old)
-            if old is None and (held_litter or here in LITTER) and _is_empty(here, child):
+            if old is None and (held_litter or here in self._litter) and _is_empty(here, child):
                 folder.children[name] = None
                 dropped = True
         return dropped

@@ -134,9 +134,9 @@ def test_a_move_keeps_to_the_private_files(rig):
 
 def test_regions_and_litter_follow_their_folders_in_later_steps(rig):
     mount = rig.mount(rig.state("mkdir etc", regions={b"cache": "remove"}))
-    made = step(rig, mount, "mkdir -p cache/d run; echo 1 >cache/d/f; touch etc/hosts run/.containerenv")
+    made = step(rig, mount, "mkdir -p cache/d dev; echo 1 >cache/d/f; touch etc/hosts dev/console")
     assert rig.paths(made.state) == [b"etc"]
-    assert rig.paths(step(rig, mount, "touch run/t; rm run/t").state) == [b"etc"]
+    assert rig.paths(step(rig, mount, "touch dev/t; rm dev/t").state) == [b"etc"]
     moved = step(rig, mount, "mv cache out; mv etc e")
     assert rig.paths(moved.state) == [b"e", b"e/hosts", b"out", b"out/d", b"out/d/f"] and not moved.private
     assert rig.read(moved.state, b"out/d/f") == b"1\n"

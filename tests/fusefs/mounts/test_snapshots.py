@@ -208,13 +208,21 @@ def test_a_user_sees_only_the_workspace(rig):
 
 
 def test_litter_is_dropped_only_while_new_and_empty(rig):
-    litter = "mkdir -p proc dev/pts sys run/secrets etc; touch .dockerenv run/.containerenv etc/hosts"
+    litter = "mkdir -p proc dev/pts sys etc; touch .dockerenv etc/hosts"
     state = rig.state()
     assert rig.run(state, f"{litter}; ln -s /proc/mounts etc/mtab") == state
     assert rig.paths(rig.run(state, f"{litter}; echo h >etc/hosts")) == [b"etc", b"etc/hosts"]
     assert rig.paths(rig.run(state, "mkdir run")) == [b"run"]
     had = rig.state("mkdir proc etc; echo h >etc/hosts")
     assert rig.paths(rig.run(had, "chmod 555 proc; : >etc/hosts")) == [b"etc", b"etc/hosts", b"proc"]
+
+
+def test_other_runtimes_litter_is_dropped_only_from_a_users_mount(rig, tmp_path):
+    state = rig.state()
+    assert rig.paths(rig.run(state, "mkdir -p run/secrets")) == [b"run", b"run/secrets"]
+    mount = rig.mount(state, at=tmp_path / "users")
+    (mount.path / "run/secrets").mkdir(parents=True)
+    assert rig.commit(mount).state == state
 
 
 def test_a_sparse_file_beyond_the_longest_path_can_be_mounted(overlay):

@@ -1,5 +1,6 @@
 """What /proc says about a sandbox's processes, read from outside."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -75,7 +76,9 @@ def mappings(process: str) -> list[Mapping]:
 def descriptors(process: str) -> Iterator[Descriptor]:
     for number in os.listdir(f"{process}/fd"):
         link = f"{process}/fd/{number}"
-        yield Descriptor(link, os.readlink(link.encode()), read(f"{process}/fdinfo/{number}"))
+        # A keeper without other processes is not frozen, and may be closing the pipes of the last one.
+        with contextlib.suppress(FileNotFoundError):
+            yield Descriptor(link, os.readlink(link.encode()), read(f"{process}/fdinfo/{number}"))
 
 
 def _unescape(path: bytes) -> bytes:
