@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tests import criu_support
+from tests import criu_support, installs
 from tests.adapters import outside
 from tests.containers.daemon_image import podman_with_daemon_image
+from tests.released import released
 from tests.support import require_programs, require_root
 
 _DEBIAN_PACKAGES = (
@@ -43,8 +44,16 @@ def daemon_image() -> None:
 
 
 if __name__ == "__main__":
-    inputs = [debian, seaweedfs, outside.frameworks, outside.django, outside.node_modules, outside.grpcurl]
-    inputs.append(criu_support.fetch)
+    inputs = [
+        debian,
+        daemon_image,
+        seaweedfs,
+        criu_support.fetch,
+        released,
+        installs.trainer,
+        installs.oldest,
+    ]
+    inputs += [outside.frameworks, outside.django, outside.node_modules, outside.grpcurl]
     with ThreadPoolExecutor(len(inputs)) as pool:
         for fetching in [pool.submit(fetch) for fetch in inputs]:
             fetching.result()
