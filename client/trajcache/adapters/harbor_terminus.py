@@ -61,7 +61,7 @@ async def _restore(
     """Fills the chat, and returns the next prompt."""
     last, following = await in_thread(lambda: calls_around_fork(rollout.client, rollout.branch.id))
     # The conversation may be that of a later part of a task with several steps.
-    if not (last and last.messages and instruction in last.messages[0]["content"]):
+    if not last or not any(instruction in each["content"] for each in (following or last).messages[:1]):
         return None
     session, prompt = agent._session, ""
     if following:

@@ -94,9 +94,9 @@ class AutoPush:
         with push_set.holds:
             for name in names:
                 chains = record.derivations if (record := db.derivations.names.get(name.raw)) else ()
-                if all(self._is_clean(link.key) for chain in chains for link in chain.links):
+                if all(self._publisher.is_clean(link.key) for chain in chains for link in chain.links):
                     self._publisher.add_name(push_set, name)
-            for key in filter(self._is_clean, keys):
+            for key in filter(self._publisher.is_clean, keys):
                 self._publisher.add_step(push_set, key)
             if paths := self._publisher.private_paths(push_set, self._listed):
                 shown = ", ".join(map(show, paths[:_MOST_LOGGED_PATHS]))
@@ -110,12 +110,3 @@ class AutoPush:
                 )
             self._publisher.send(push_set, self._upload)
         self._consultation().compare(list(push_set.steps), list(push_set.names))
-
-    def _is_clean(self, key: bytes) -> bool:
-        """Whether neither the step nor any before it had secrets, which may be in its files or output."""
-        evidence, graph = self._db.index.evidence.get(key), self._db.graph
-        if evidence is None or self._publisher.has_secrets(key):
-            return False
-        return not any(
-            map(graph.saw_secrets, (evidence.parent, *(variant.state for variant in evidence.variants)))
-        )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from trajcache.errors import Damaged, NotFound
+from trajcache.history import BranchRecord
 from trajcache.names import ProvenanceName, StateId
 from trajcached.cache import comparison
 from trajcached.cache.database import Database
@@ -55,13 +56,7 @@ class Publisher:
             with db.ledger.change() as change:
                 point = replace(point, state=db.graph.files_of(change, point.state))
         if point.parent is not None:
-            self._add_state(push_set, point.parent.record.base)
-            for step in db.branches.history(point.parent.record, last=point.index):
-                if step.action.secrets:
-                    push_set.notes.append(_SECRETS)
-                    break
-                if key := db.index.key_of(step):
-                    self.add_step(push_set, key)
+            self._add_history(push_set, point.parent.record, point.index)
         elif text.startswith("p-") and text.encode() not in db.graph.tags:
             self.add_name(push_set, targets.provenance_name(text))
         self._add_tag(push_set, text)
@@ -123,6 +118,14 @@ class Publisher:
         action = evidence and self._db.index.actions.get(evidence.action_digest)
         return not action or bool(action.secrets)
 
+    def is_clean(self, key: bytes) -> bool:
+        """Whether neither the step nor any before it had secrets, which may be in its files or output."""
+        evidence = self._db.index.evidence.get(key)
+        if evidence is None or self.has_secrets(key):
+            return False
+        states = (evidence.parent, *(variant.state for variant in evidence.variants))
+        return not any(map(self._db.graph.saw_secrets, states))
+
     def private_paths(
         self, push_set: PushSet, listed: dict[bytes, Entry | None] | None = None
     ) -> list[bytes]:
@@ -163,6 +166,20 @@ class Publisher:
             self._remote.bucket.put(f"{pair[0]}/{self._keys.public}", envelope)
 
         self._remote.each(put, said)
+
+    def _add_history(self, push_set: PushSet, record: BranchRecord, last: int) -> None:
+        """Up to the first secret, which may lie before the state that the branch started from."""
+        db = self._db
+        if not (is_cut := db.graph.saw_secrets(record.base)):
+            self._add_state(push_set, record.base)
+        for step in db.branches.history(record, last=last):
+            if step.action.secrets or db.graph.saw_secrets(step.state):
+                is_cut = True
+                break
+            if (key := db.index.key_of(step)) and self.is_clean(key):
+                self.add_step(push_set, key)
+        if is_cut:
+            push_set.notes.append(_SECRETS)
 
     def _add_derivation(self, push_set: PushSet, derivation: Derivation) -> bool:
         if not derivation.links and self._db.graph.saw_secrets(derivation.state):

@@ -19,6 +19,8 @@ from trajfs import entropy, importing
 from trajfs.state import State
 from trajfs.store import Batch
 
+_IMPORT_VERSION = 2
+
 
 class ImportOrder(Struct, frozen=True):
     """`source` is a host path, a docker:// reference or a stored state. `label` names an upload in errors."""
@@ -123,4 +125,5 @@ def _with_default_regions(batch: Batch, state: State) -> State:
 
 
 def _key(pinned: str, ignore_times: bool) -> bytes:
-    return pinned.rpartition("@")[2].encode() + bytes([ignore_times])
+    """The first release's rows have no version. Their states lack the image's entrypoint."""
+    return pinned.rpartition("@")[2].encode() + bytes([ignore_times, _IMPORT_VERSION])

@@ -199,6 +199,18 @@ def test_secrets_and_private_entropy_stay(site):
     assert len(site.b.api.sh(head, "cat token").stdout) == 16
 
 
+def test_a_branch_that_starts_after_a_secret_pushes_its_head_alone(site):
+    a = site.a
+    with a.api.branch(site.base)[0] as parent:
+        leaked = parent.sh("echo $KEY > key", secrets={"KEY": "hunter2"}).state
+        for branch in *parent.fork(), *a.api.branch(leaked):
+            branch.sh("cat key")
+            head = branch.sh("rm key").state
+            assert a.fleet.push(branch).state == head
+    assert {path.parent.name for path in site.new_files("states/*/*")} == {head.content}
+    assert not site.new_files("steps/*/*")
+
+
 def test_trajctl_lists_tmp_and_home_before_it_pushes(site, tmp_path):
     a, b, _ = site.machines
     recipe = tmp_path / "recipe.json"
