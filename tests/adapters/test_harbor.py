@@ -299,6 +299,7 @@ def test_terminus_has_its_network_between_steps_and_goes_on_in_the_same_tmux(
         assert [step["message"] for step in steps[: len(asked)]] == [each["content"] for each in asked]
         export = user.run("trajctl", "export", fork["branch"], "--format=chat", "--rights=training")
         (line,) = map(json.loads, export.stdout.splitlines())
+        assert all(each["target"] for each in line["trajcache"]["transitions"])
         made_by = [each["branch"] for each in line["trajcache"]["transitions"]]
         assert made_by == [made_by[0]] * turn + [made_by[-1]] * len(server.calls) and len(set(made_by)) == 2
 

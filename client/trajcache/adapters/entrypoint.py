@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from trajcache.adapters.rollout import Rollout, as_text
+from trajcache.client.aio import in_thread
 from trajcache.client.options import ActionOptions
 from trajcache.errors import Refused
 
@@ -42,7 +43,10 @@ async def start_entrypoint(
     if entrypoint is None:
         entrypoint = rollout.base.entrypoint
         command = rollout.base.command if command is None else command
-    if not entrypoint or rollout.has_begun:
+    if not entrypoint or rollout.steps:
+        return
+    branch = (await in_thread(lambda: rollout.client.describe(rollout.branch))).branch
+    if branch and branch.live:
         return
     argv = [*entrypoint, *(command or ())]
     result = await rollout.step(

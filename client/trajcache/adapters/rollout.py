@@ -103,8 +103,6 @@ class Rollout:
         self._start = start
         self._job, self._task = start.job or _as_label(job), start.task or _as_label(task)
         self.steps = 0
-        # Whether it starts with steps or processes, where a new container has neither.
-        self.has_begun = False
         self.agent_steps: list[int] = []
         self._connection, self._is_connected = threading.Lock(), True
         self._counting = threading.Lock()
@@ -254,8 +252,8 @@ class Rollout:
                 raise
             cause = str(refusal).rpartition("; ")[0]
             raise Refused(f"{cause}; set `live` to inexact, or to files to go on without them") from None
-        if (self.continued or self.base.entrypoint) and (info := self.client.describe(self.branch).branch):
-            self.steps, self.has_begun = info.length, bool(info.length or info.live)
+        if self.continued and (info := self.client.describe(self.branch).branch):
+            self.steps = info.length
 
 
 def _as_label(name: str) -> str:

@@ -41,10 +41,7 @@ class Exchange:
     @property
     def lacks_reply(self) -> bool:
         """Whether something was done that no recorded reply asked for. Files that were put need none."""
-        return self.reply is None and any(
-            turn.actions and (turn.context or not turn.effect or turn.effect.kind != "state_transaction")
-            for turn in self.turns
-        )
+        return self.reply is None and any(turn.actions and not turn.only_stores_files for turn in self.turns)
 
     @property
     def is_copied(self) -> bool:
@@ -53,7 +50,11 @@ class Exchange:
     @property
     def trainable(self) -> bool:
         clean = self.view != "redacted" and REDACTED not in as_text(self.reply)
-        return clean and all(turn.trainable for turn in self.turns)
+        # A whole reply is the target, whatever was stored after it, as when a live branch is forked.
+        return clean and all(
+            turn.trainable or (self.has_whole_reply and turn.only_stores_files and turn is not self.turn)
+            for turn in self.turns
+        )
 
     @property
     def tokens(self) -> dict[str, Any]:

@@ -68,10 +68,15 @@ class Turn:
         return pick(self.node.payload, "owner", str, "agent")
 
     @property
+    def only_stores_files(self) -> bool:
+        """Files were put or committed, with no decision recorded. The action does not hold what was written."""
+        return bool(self.effect and self.effect.kind == "state_transaction" and not self.context)
+
+    @property
     def trainable(self) -> bool:
         """A masked answer is not what the model wrote, and a copied one was a target somewhere else."""
-        if self.effect and self.effect.kind == "state_transaction" and not self.context:
-            return False  # Files that were put or committed: the action does not hold what was written.
+        if self.only_stores_files:
+            return False
         payload = self.node.payload
         if payload is None or self.owner != "agent" or member(payload, "copied_context"):
             return False
