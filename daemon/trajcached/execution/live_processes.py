@@ -17,6 +17,7 @@ from trajcached.tables.graph import Graph
 RESTARTED = "the daemon was restarted"
 _CHECKPOINT = Saved(Judgement("live", "a checkpoint of the running processes was taken"))
 _NOT_RESTORED = Saved(Judgement("live", "the checkpoint could not be restored, and these are its files"))
+_BEFORE_A_GUEST = Saved(Judgement("live", "a verifier was about to run beside the processes"))
 _LEFT_BEHIND = Saved(Judgement("live", "the last processes ended, and this is what they left"))
 
 
@@ -124,8 +125,11 @@ class LiveProcesses:
     def hand_over(self, owner: Rollout, guest: Rollout, lost: str) -> None:
         """Give a live rollout's container, processes and all, to one with the same head."""
         with owner.lock:
+            if self._graph.is_checkpoint(owner.head):
+                # Their memory may have moved on since, and restoring that checkpoint would undo it unseen.
+                self._save(owner, _BEFORE_A_GUEST, has_processes=True)
             self._containers.rename(owner.key, guest.key)
-            if not self._graph.is_checkpoint(owner.head):  # else it is restored from there
+            if not self._graph.is_checkpoint(owner.head):  # one that has just been taken is restored
                 self._recorder.note_no_processes(owner, lost)
 
     def peek(self, rollout: Rollout) -> StateId:

@@ -1,6 +1,7 @@
 """Checkpoints through restarts and crashes, and where they are used without being asked for."""
 
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,23 @@ def test_a_verifier_runs_on_a_fork_and_leaves_no_trace(daemon):
     )
     assert (record.body.status, record.body.run.place) == ("pass", "fork")
     assert branch.head() == head and SHELL.value(branch) == value and not out(branch, "ls")
+
+
+def test_a_verifier_beside_the_processes_does_not_take_them_back_to_an_earlier_checkpoint(daemon):
+    client = daemon.client()
+    [branch] = client.branch(client.empty())
+    echo = "import socket as s; k = s.create_server(('', 80)); print(flush=True); k = k.accept()[0]\n"
+    with branch.start(["python3", "-c", echo + "while True: k.send(k.recv(1))"]) as process:
+        process.read()
+        branch.checkpoint()
+        # No process can be copied while a forwarded connection is open.
+        with branch.forward(80) as address, socket.create_connection(address) as connection:
+            connection.send(b"x")
+            assert connection.recv(1) == b"x"
+            record = client.records.run_verifier(
+                branch, ["true"], verifier="v", version="1", checked_property="p"
+            )
+    assert record.body.run.place == "beside" and branch.sh("true").lost_processes
 
 
 def test_a_step_on_a_checkpoint_without_a_branch_leaves_no_process_however_it_ends():
