@@ -15,6 +15,7 @@ import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
@@ -25,6 +26,7 @@ from trajcache import errors
 from trajcache.endpoint import Endpoint
 from trajcache.endpoint.addresses import certificate_fault
 from trajcache.endpoint.variables import asked_settings
+from trajcache.open_stream import OpenStream
 from trajcache.v1 import trajcache_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -113,6 +115,9 @@ class Connection:
         self._channels: dict[str, grpc.Channel] = {}
         self._metadata: tuple[tuple[str, str], ...] | None = None
         self._methods: dict[tuple[str, str, str], Any] = {}
+        self._stream: OpenStream | None = None
+        self._stream_lock = threading.Lock()
+        self._was_answered = False
         self._process = 0
         self._closed = False
         self._compares_settings = True
@@ -141,6 +146,7 @@ class Connection:
         if self._process == os.getpid():
             for channel in self._channels.values():
                 channel.close()
+            self._stream = None
 
     def unary(self, method: str, request: Message, reply: type[M]) -> M:
         data, deadline = request.SerializeToString(), 0.0
@@ -149,11 +155,29 @@ class Connection:
                 call = self._method("unary_unary", method)
                 if current_scope.get() is None:
                     # The quickest way, but only a signal can end it.
-                    return reply.FromString(call(data, metadata=self._metadata))
-                with _under_way(call.future(data, metadata=self._metadata)) as future:
-                    return reply.FromString(future.result())
+                    answer = call(data, metadata=self._metadata)
+                else:
+                    with _under_way(call.future(data, metadata=self._metadata)) as future:
+                        answer = future.result()
+                self._was_answered = True
+                return reply.FromString(answer)
             except _CALL_ERRORS as error:
                 deadline = self._prepare_retry(error, deadline)
+
+    def exchange(self, request: pb.PipeRequest) -> list[pb.PipeResponse] | None:
+        """The responses on the open stream, or None if nothing was sent and the caller should make a call.
+
+        There is one stream, opened after a first call, so a burst of callers never waits for streams to open.
+        """
+        if not (self._was_answered and self._stream_lock.acquire(blocking=False)):
+            return None
+        try:
+            responses = self._ask(request)
+        finally:
+            self._stream_lock.release()
+        if responses and responses[-1].HasField("failure"):
+            raise error_of(responses[-1].failure)
+        return responses
 
     def stream(self, method: str, request: Message, reply: type[M]) -> Generator[M, None, None]:
         """The call starts with the first response that is asked for. Dropping the iterator cancels it."""
@@ -190,6 +214,33 @@ class Connection:
         except _CALL_ERRORS as error:
             raise (failures[0] if failures else self._error_of(error)) from None
 
+    def _ask(self, request: pb.PipeRequest) -> list[pb.PipeResponse] | None:
+        self._check_usable()
+        stream, self._stream, scope = self._stream, None, current_scope.get()
+        if stream and stream.call.done():
+            return None
+        try:
+            stream = stream or OpenStream(
+                partial(self._method("stream_stream", "Pipe"), metadata=self._metadata)
+            )
+            if scope:
+                scope.watch(stream.call)
+            responses = stream.ask(request)
+            if scope:
+                scope.watch(
+                    None
+                )  # raises after a late cancellation, which must not hit the stream's next user
+        except BaseException as error:
+            if stream:
+                stream.call.cancel()
+            if not isinstance(error, _CALL_ERRORS):
+                raise
+            if _never_connected(error):
+                return None
+            raise self._error_of(error) from None
+        self._stream = stream
+        return responses
+
     def _method(self, shape: str, method: str) -> Any:
         channel = self._channel()
         if known := self._methods.get(key := (self._address, shape, method)):
@@ -211,8 +262,7 @@ class Connection:
     def _prepare_retry(self, error: Exception, deadline: float) -> float:
         """Raise our error for gRPC's, unless nothing was sent and the daemon is there again."""
         self._check_usable()
-        details = (isinstance(error, grpc.RpcError) and error.details()) or ""
-        if not details.startswith(_NEVER_CONNECTED):
+        if not (details := _never_connected(error)):
             raise self._error_of(error) from None
         if deadline and time.monotonic() > deadline:
             cause = details.rpartition("last error: ")[2]
@@ -264,6 +314,12 @@ class Connection:
         if (key is None) != (cert is None):
             raise errors.InvalidInput("TRAJCACHE_TLS_CERT and TRAJCACHE_TLS_KEY go together")
         return grpc.secure_channel(f"dns:///{address}", grpc.ssl_channel_credentials(ca, key, cert), _OPTIONS)
+
+
+def _never_connected(error: BaseException) -> str:
+    """gRPC's account, if the call failed before anything was sent."""
+    details = (isinstance(error, grpc.RpcError) and error.details()) or ""
+    return details if details.startswith(_NEVER_CONNECTED) else ""
 
 
 def _as_uri(address: str) -> str:

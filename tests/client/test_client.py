@@ -100,6 +100,18 @@ def test_threads_get_their_own_answers(shared, base):
         assert list(pool.map(lambda state: client.lookup(state).state, states * 50)) == states * 50
 
 
+def test_a_step_on_the_open_stream_holds_up_no_other_call(shared, base):
+    seconds = long_sleep()
+    with Client(store=shared.connection.endpoint.store) as client, ThreadPoolExecutor() as pool:
+        (branch,) = client.branch(base)
+        step = pool.submit(branch.exec, ["sleep", seconds])
+        eventually(lambda: running(seconds), "the step runs")
+        assert client.lookup(base) and len(client.exec(base, ["seq", "900000"]).stdout) == 6_188_895
+        client.interrupt(branch)
+        assert step.result().ending == "cancelled"
+        assert branch.sh("echo again").stdout == b"again\n"
+
+
 def test_closing_ends_the_calls_under_way(shared, base):
     client, seconds = Client(store=shared.connection.endpoint.store), long_sleep()
     with ThreadPoolExecutor() as pool:

@@ -433,6 +433,10 @@ class Client(FileCalls, OtherServices):
             request.call_id = options.get("call_id") or ""
         if options.get("on_output") or options.get("keep_output") is False:
             return self._follow_step(request, options)
+        if pieces := self.connection.exchange(pb.PipeRequest(exec=request)):
+            stdout = b"".join(piece.exec.stdout for piece in pieces)
+            stderr = b"".join(piece.exec.stderr for piece in pieces)
+            return results.result_of(pieces[-1].exec.result, stdout, stderr)
         response = self.connection.unary("Step", request, pb.StepResponse)
         if response.output_truncated:
             return results.result_of(response.result, *self.output(response.result.execution_id))
@@ -451,6 +455,8 @@ class Client(FileCalls, OtherServices):
         return results.result_of(piece.result, b"".join(stdout), b"".join(stderr))
 
     def _look_up(self, request: pb.LookupRequest) -> pb.LookupResponse:
+        if responses := self.connection.exchange(pb.PipeRequest(lookup=request)):
+            return responses[0].lookup
         return self.connection.unary("Lookup", request, pb.LookupResponse)
 
     @contextmanager

@@ -338,16 +338,17 @@ def why_not_recorded(
         )
     if disk_may_have_filled:
         return NotRecorded("it may have found the disk full; free some space on the store's filesystem")
-    if finish.disturbed:
-        return NotRecorded(finish.disturbed, is_for_leftovers=True)
-    if finish.processes_left:
-        return NotRecorded("it left processes running", lasting=True, is_for_leftovers=True)
     if read_entropy:
         return NotRecorded("it read an entropy region, whose bytes differ for every branch", lasting=True)
     if finish.networked and finish.exit_code:
         return NotRecorded("it used the network and failed")
     if host_changed:
         return NotRecorded("the host's programs changed while it ran")
+    # These come last: a recipe that keeps its processes forgives them, but nothing above.
+    if finish.disturbed:
+        return NotRecorded(finish.disturbed, is_for_leftovers=True)
+    if finish.processes_left:
+        return NotRecorded("it left processes running", lasting=True, is_for_leftovers=True)
     return None
 
 

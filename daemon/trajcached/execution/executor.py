@@ -22,7 +22,7 @@ from trajcached.execution.landings import Landings
 from trajcached.execution.live_processes import LiveProcesses
 from trajcached.execution.recorder import Recorder
 from trajcached.execution.rollout import OVERLAP, Rollout, StepOutcome
-from trajcached.execution.uploads import Upload, write_uploads
+from trajcached.execution.uploads import Upload, refusing_covered, write_uploads
 from trajcached.execution.work import Put, Ran
 from trajcached.host.fingerprint import Fingerprints
 from trajcached.sandbox import Finish
@@ -106,7 +106,8 @@ class Executor:
         with rollout.lock, self._landings.using(rollout) as container:
             container.disturb()
             start, is_busy = container.start(), container.is_busy
-            paths = write_uploads(container.mount.path, container.mount.settled, uploads)
+            head = container.mount.settled
+            paths = write_uploads(container.mount.path, head, refusing_covered(head, uploads))
             outcome = self._landings.land(rollout, container, Put(paths, owner), start, is_busy, is_busy)
             assert outcome is not None
             return outcome

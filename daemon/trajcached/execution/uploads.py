@@ -18,6 +18,8 @@ from trajfs.store import Reader
 from trajfs.trees import show
 
 _NO_FOLLOW = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
+_COVERED_FILES = (b"/etc/hostname", b"/etc/resolv.conf")
+_COVERED_FOLDERS = (b"/dev/", b"/proc/", b"/sys/")
 
 
 class Upload(Struct, frozen=True):
@@ -41,6 +43,18 @@ def uploads_from(reader: Reader, state: State, paths: Iterable[bytes]) -> Iterat
         if entry := trees.lookup(reader, state.tree.root, path[1:]):
             pieces = blobs.stream(reader, entry.blob) if entry.blob else ()
             yield Upload(path, entry.mode, entry.uid, entry.gid, None, entry.target, pieces)
+
+
+def refusing_covered(state: State, uploads: Iterable[Upload]) -> Iterator[Upload]:
+    """Raises at a file that no step would see, because its sandbox mounts something else there."""
+    for upload in uploads:
+        if not (state.shown or stat.S_ISDIR(upload.mode)):
+            path = os.path.normpath(b"/" + state.locate(upload.path))
+            if path in _COVERED_FILES or path.startswith(_COVERED_FOLDERS):
+                raise InvalidInput(
+                    f"cannot put {show(path)}: each sandbox has its own, outside the state; write it with a step"
+                )
+        yield upload
 
 
 def write_uploads(root: Path, state: State, uploads: Iterable[Upload]) -> tuple[bytes, ...]:

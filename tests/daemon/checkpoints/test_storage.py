@@ -44,6 +44,14 @@ def test_a_recipe_in_which_the_kernel_killed_a_process_is_not_named(daemon):
     assert not client.lookup(recipe).hit
 
 
+def test_a_recipe_whose_processes_read_an_entropy_region_is_not_named(daemon):
+    client = daemon.client()
+    base = client.declare_entropy(client.empty(), {"id": "uuid"})
+    recipe = recipe_of(base, f"cat id >/dev/null; {SHELL.start}", keep_processes=True)
+    assert SHELL.value(client.branch(client.realize(recipe).state)[0])
+    assert not client.lookup(recipe).hit
+
+
 def test_later_checkpoints_cost_their_new_pages_and_eviction_spares_those_in_use():
     with criu_support.daemon(config="retention_days = 0") as daemon:
         client = daemon.client()

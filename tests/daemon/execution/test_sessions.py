@@ -313,3 +313,10 @@ def test_bad_uses_are_refused_and_trajctl_takes_shell_text(client, branch, share
         shared_daemon.trajctl("exec", branch.id, "--session", "main", "--", "echo $X *").stdout == "1 a.txt\n"
     )
     assert client.log(branch)[-1].action.session == "main"
+
+
+def test_a_session_outlasts_a_low_limit_on_open_files(shared_daemon):
+    client = shared_daemon.client()
+    [branch] = client.branch(client.empty())
+    assert branch.sh("ulimit -n 32; kept=yes; exec 21>file; echo hi >&21", session="main").stderr == b""
+    assert branch.sh("echo $kept; cat file", session="main").stdout == b"yes\nhi\n"

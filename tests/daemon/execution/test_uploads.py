@@ -55,3 +55,12 @@ def test_a_folder_that_is_named_after_its_file_still_gets_its_mode(shared_daemon
     requests = [pb.PutFilesRequest(target=client.empty(), pieces=pieces, last=True)]
     (response,) = client.connection.upload("PutFiles", requests, pb.PutFilesResponse)
     assert client.stat(response.result.state, "late").mode == 0o40750
+
+
+@pytest.mark.parametrize("path", ["/dev/shm/note", "etc/../etc/resolv.conf"])
+def test_a_file_that_no_step_would_see_is_refused(shared_daemon, tmp_path, path):
+    client = shared_daemon.client()
+    [branch] = client.branch(client.import_path(tmp_path, rootfs=True))
+    with pytest.raises(InvalidInput, match="write it with a step"):
+        client.write_files(branch, {"/other": "a", path: "b"})
+    assert branch.log() == branch.files("/") == []

@@ -37,7 +37,8 @@ _FAULTS = (
 )
 
 # Scripts seldom use so high a number.
-EXTRA_DESCRIPTOR = 250
+# Above the numbers that scripts use, and below any limit that `ulimit -n` would set.
+EXTRA_DESCRIPTOR = 21
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _syscall, _mount, _prctl, _capset, _unshare = (
