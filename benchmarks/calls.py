@@ -105,7 +105,7 @@ def rows() -> Iterator[Row]:
         yield row("Lookup of a name, raw unary gRPC", lambda: stub.Lookup(pb.LookupRequest(name=names[0])))
         yield row("Cached step on a branch", _cached_steps(client, base), 1.5)
         request = pb.ExecRequest(target=base, action=pb.Action(argv=[word.encode() for word in _CHAIN[0]]))
-        yield row("Cached step on a state, raw `Step`", lambda: stub.Step(request))
+        yield row("Cached step on a state, raw `Step`", lambda: stub.Step(pb.StepRequest(exec=request)))
         yield row("The same, raw `Exec`", lambda: list(stub.Exec(request)))
         requests = SimpleQueue[pb.PipeRequest | None]()
         responses, piped = stub.Pipe(iter(requests.get, None)), pb.PipeRequest(exec=request)

@@ -93,7 +93,7 @@ OPERATIONS = [
               "Branch", lambda s, x: {"target": s.long}),
     Operation("exec, cached", FLAT, f"exec {_FIRST_STEP}",
               lambda s, x: s.client.exec("tree", s.argvs[0], reuse="first"),
-              "Step", lambda s, x: _first_step(s)),
+              "Step", lambda s, x: {"exec": _first_step(s)}),
     Operation("exec, on a stream", FLAT, "", lambda s, x: s.client.exec("tree", s.argvs[0], reuse="first"),
               "Pipe", lambda s, x: [{"exec": _first_step(s)}]),
     Operation("exec, executed", FLAT, "exec {x} -- touch {x}", lambda s, x: s.client.exec(x, ["touch", x]),

@@ -100,7 +100,7 @@ def test_trials_at_once_share_one_build_and_a_changed_mode_is_a_new_one(user, ta
 
 
 def test_each_phase_has_its_policy(user, prebuilt):
-    agent = scripted(user, setup=["echo $RANDOM > /installed"], run=["cat /installed"])
+    agent = scripted(user, setup=["echo $RANDOM > /installed"], run=["cat /installed", "touch /done"])
     verifier = "--verifier=scripted_agent:ScopedVerifier"
     eager = harbor(user, "eager", *agent, verifier, "-k3", "-n1", "--ek=reuse=first")
     assert [status_of(trial, "RANDOM") for trial in eager] == ["executed", "hit", "hit"]
@@ -113,7 +113,11 @@ def test_each_phase_has_its_policy(user, prebuilt):
     # The form in which SkyRL passes an environment.
     config = user.write("job.yaml", blocks("harbor.md", "yaml")[0])
     (default,) = harbor(user, "default", *agent, "-c", config)
-    assert (status_of(default, "RANDOM"), status_of(default, "cat /installed")) == ("hit", "executed")
+    assert [status_of(default, text) for text in ("RANDOM", "cat /installed", "touch")] == [
+        "hit",
+        "hit",
+        "executed",
+    ]
 
 
 def test_a_trial_has_dockers_entrypoint_limits_and_copies(user, task, builders):

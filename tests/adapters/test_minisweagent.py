@@ -181,7 +181,8 @@ def test_a_killed_run_resumes_with_its_server(user):
         )
         eventually(lambda: saved.read_text().endswith("\n}"), "the file is whole")
     rest = user.write("rest.yaml", {"model": model(f"{SUBMIT}cat log && head -n1 /tmp/pipe")})
-    user.run(*RUNNER, "continue", saved, "-c", rest)
+    assert "set `live` to inexact" in user.run(*RUNNER, "continue", saved, "-c", rest, check=False).stderr
+    user.run(*RUNNER, "continue", saved, "-c", rest, "-c", "environment.live=inexact")
     assert user.read("run.1.traj.json")["info"]["submission"] == "1\nserved\n"
     user.client.release(user.read("run.traj.json")["info"]["trajcache"]["branch"])
 

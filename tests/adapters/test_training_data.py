@@ -158,7 +158,8 @@ def test_one_agent_of_mini_swe_agent_on_the_responses_api_with_its_own_check(use
 
 def test_an_eval_of_inspect(user):
     def script(messages, number):
-        turns = [["echo one >> notes", "cat notes"], [f"echo {'two ' * 40} >> notes"], []]
+        # Inspect runs the calls of one reply at the same time, so only the first turn is sure to hit.
+        turns = [["echo one >> notes"], [f"echo {'two ' * 40} >> notes", "cat notes"], []]
         return calling(number, *([] if "judge" in str(messages) else turns[turn_of(messages)]))
 
     def evaluate(folder, *options):
@@ -181,7 +182,7 @@ def test_an_eval_of_inspect(user):
     check_calls(server, lines, [0, 1, 2, 4, 5, 6])
     check_calls(server, [fork], [0, 8, 9])
     assert about([*lines, fork], "reward") == [*scores, *score] == [1, 0, 1]
-    assert about([*lines, fork], "task") == ["served/one"] * 3 and set(statuses(user, lines[1])) == {"hit"}
+    assert about([*lines, fork], "task") == ["served/one"] * 3 and statuses(user, lines[1])[0] == "hit"
     assert fork["trajcache"]["root"] == lines[0]["trajcache"]["rollout"]
     check_other_formats(user, job, lines, "hidden answer", "set up >")
 

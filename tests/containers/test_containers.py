@@ -157,7 +157,13 @@ def test_another_user_gets_what_the_modes_allow_and_no_more(client, podman, work
                 bind = f"--mount=type=bind,source={mount},target=/w"
                 output = podman.run(bind, f"--user={user}", "--workdir=/w", image_name, "sh", "-c", script)
             else:
-                bwrap = ["bwrap", "--ro-bind", "/", "/", "--bind", mount, "/mnt", "--chdir", "/mnt"]
+                # Not the whole root, under which other tests' mounts come and go.
+                shown = [
+                    word
+                    for path in ("/usr", "/bin", "/lib", "/lib64")
+                    for word in ("--ro-bind-try", path, path)
+                ]
+                bwrap = ["bwrap", *shown, "--bind", mount, "/mnt", "--chdir", "/mnt"]
                 command = [*(bwrap if engine == "bwrap" else []), "sh", "-c", script]
                 identity = {"user": USER.pw_uid, "group": USER.pw_gid, "extra_groups": []}
                 output = subprocess.check_output(command, cwd=mount, text=True, **identity)

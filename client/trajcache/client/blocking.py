@@ -437,7 +437,7 @@ class Client(FileCalls, OtherServices):
             stdout = b"".join(piece.exec.stdout for piece in pieces)
             stderr = b"".join(piece.exec.stderr for piece in pieces)
             return results.result_of(pieces[-1].exec.result, stdout, stderr)
-        response = self.connection.unary("Step", request, pb.StepResponse)
+        response = self.connection.unary("Step", pb.StepRequest(exec=request), pb.StepResponse)
         if response.output_truncated:
             return results.result_of(response.result, *self.output(response.result.execution_id))
         return results.result_of(response.result, response.stdout, response.stderr)

@@ -72,7 +72,7 @@ class TrajCacheServiceStub(object):
                 _registered_method=True)
         self.Step = channel.unary_unary(
                 '/trajcache.v1.TrajCacheService/Step',
-                request_serializer=trajcache_dot_v1_dot_trajcache__pb2.ExecRequest.SerializeToString,
+                request_serializer=trajcache_dot_v1_dot_trajcache__pb2.StepRequest.SerializeToString,
                 response_deserializer=trajcache_dot_v1_dot_trajcache__pb2.StepResponse.FromString,
                 _registered_method=True)
         self.Pipe = channel.stream_stream(
@@ -473,7 +473,7 @@ def add_TrajCacheServiceServicer_to_server(servicer, server):
             ),
             'Step': grpc.unary_unary_rpc_method_handler(
                     servicer.Step,
-                    request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.ExecRequest.FromString,
+                    request_deserializer=trajcache_dot_v1_dot_trajcache__pb2.StepRequest.FromString,
                     response_serializer=trajcache_dot_v1_dot_trajcache__pb2.StepResponse.SerializeToString,
             ),
             'Pipe': grpc.stream_stream_rpc_method_handler(
@@ -812,7 +812,7 @@ class TrajCacheService(object):
             request,
             target,
             '/trajcache.v1.TrajCacheService/Step',
-            trajcache_dot_v1_dot_trajcache__pb2.ExecRequest.SerializeToString,
+            trajcache_dot_v1_dot_trajcache__pb2.StepRequest.SerializeToString,
             trajcache_dot_v1_dot_trajcache__pb2.StepResponse.FromString,
             options,
             channel_credentials,

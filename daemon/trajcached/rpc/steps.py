@@ -100,7 +100,8 @@ class StepCalls(CallGroup):
     def Exec(self, request: pb.ExecRequest, context: grpc.ServicerContext) -> Iterator[pb.ExecResponse]:
         yield from self.exec(request, self.caller(context))
 
-    def Step(self, request: pb.ExecRequest, context: grpc.ServicerContext) -> pb.StepResponse:
+    def Step(self, step: pb.StepRequest, context: grpc.ServicerContext) -> pb.StepResponse:
+        request = step.exec
         parts, (target, call) = self.parts, self._step_of(request)
         taken = parts.rollouts.try_hit(target, call) or self.caller(context).wait(
             lambda: parts.rollouts.exec(target, call, parts.engine.transcript(call.secrets))

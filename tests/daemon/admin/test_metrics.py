@@ -65,9 +65,11 @@ def test_stats_and_metrics_tell_what_happened_even_after_a_kill(start_daemon):
 
     metrics = scrape(port)
     assert metrics["trajcache_hits_total",] == metrics["trajcache_call_seconds_count", "Exec hit"] == 3
-    assert metrics["trajcache_misses_total", "new"] == 2 and metrics["trajcache_divergences_total",] == 1
+    assert (
+        metrics["trajcache_misses_total", "not plain"] == 2 and metrics["trajcache_divergences_total",] == 1
+    )
     assert metrics["trajcache_disk_budget_bytes",] == 3 * 10**9 and metrics["process_open_fds",] > 0
-    assert daemon.trajctl("stats").stdout.startswith("hits\t3 (42.9% of steps)\nmisses\t4\n  new\t2\n")
+    assert daemon.trajctl("stats").stdout.startswith("hits\t3 (42.9% of steps)\nmisses\t4\n  not plain\t2\n")
 
     recipe = {"base": base, "reuse": "first", "steps": [{"argv": ["touch", name]} for name in "ab"]}
     client.realize(recipe)

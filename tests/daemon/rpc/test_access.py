@@ -48,7 +48,7 @@ def tcp(tmp_path_factory):
 
 
 def succeeds_as(gid, *command):
-    done = subprocess.run(command, user=USER.pw_uid, group=gid, extra_groups=[], cwd="/", capture_output=True)
+    done = subprocess.run(command, user=USER.pw_uid, group=gid, extra_groups=[], cwd="/")
     return done.returncode == 0
 
 
@@ -266,7 +266,7 @@ def test_a_secret_reaches_the_step_and_nothing_else(tcp):
     ]
     recipe = {"base": branch.head(), "steps": [{"argv": ["sh", "-c", "echo $KEY"], "secrets": ["KEY"]}]}
     told += [client.realize(recipe, **options), client.explain(recipe, **options)]
-    told += [branch.sh("sleep 1000 & echo $KEY", **options), branch.fork()[0].sh("true")]
+    told += [branch.sh("sleep 1000 & echo $KEY", **options), branch.fork(accept_inexact=True)[0].sh("true")]
     told.append(client.sh(branch.at(0), "true", secrets={"KEY": secret * 9000}))
     for faulty in (
         {"secrets": {"KEY": secret + "\0"}},

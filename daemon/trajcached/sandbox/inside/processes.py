@@ -4,12 +4,15 @@ import contextlib
 import os
 import resource
 import signal
+import time
 from collections.abc import Iterator
 
 PID_COUNTER = "/proc/sys/kernel/ns_last_pid"
 MARKS = 1024
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# A process that waits in vfork, or for a disk, does not stop.
+_STOPPING_SECONDS = 0.5
 _OOM_SCORE = "/proc/self/oom_score_adj"
 
 
@@ -91,10 +94,20 @@ def stemming_from(leader: int, mark: int) -> dict[int, Process]:
 def kill_stemming_from(leader: int, mark: int) -> bool:
     """Says whether any was alive. All are stopped first, because one without the mark is lost once it is an orphan."""
     doomed: set[int] = set()
-    while found := {pid for pid, each in stemming_from(leader, mark).items() if not each.dead} - doomed:
-        for pid in found:
+    deadline, were_still = time.monotonic() + _STOPPING_SECONDS, False
+    while True:
+        living = {pid: each for pid, each in stemming_from(leader, mark).items() if not each.dead}
+        # One that is in the middle of a fork stops only after it, so look once more when all are still.
+        moving = [pid for pid, each in living.items() if not each.stopped]
+        if living.keys() <= doomed and (
+            not living or (were_still and not moving) or time.monotonic() > deadline
+        ):
+            break
+        for pid in moving:
             kill(pid, signal.SIGSTOP)
-        doomed |= found
+        doomed |= living.keys()
+        were_still = not moving
+        time.sleep(0.001 if moving else 0)
     for pid in doomed:
         kill(pid)
     return bool(doomed)
