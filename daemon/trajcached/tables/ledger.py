@@ -22,6 +22,7 @@ V = TypeVar("V")
 Writes = dict[tuple[str, bytes], bytes | None]
 
 _SCAN_PAGE = 1000
+_MOST_REMEMBERED_ROWS, _LARGEST_REMEMBERED_ROW = 4096, 2048
 _SERIAL, _SEQUENCE = ("meta", b"serial"), ("meta", b"sequence")
 _encode = msgspec.msgpack.Encoder(enc_hook=str).encode
 _encode_raw = msgspec.msgpack.Encoder(enc_hook=attrgetter("raw")).encode
@@ -123,6 +124,8 @@ class Ledger:
         self._sync_lock = threading.Lock()
         self._pending: Writes = {}
         self._flushing: Writes = {}
+        # Rows read since the last flush. LMDB gives up the interpreter lock, which is slow to get back in a crowd.
+        self._remembered: Writes = {}
         # The serial of each table's last change, so that a scan of a quiet table need not sift the others' writes.
         self._last_writes: dict[str, int] = {}
         self._journal = Journal(store.folder)
@@ -154,8 +157,17 @@ class Ledger:
         flushing = self._flushing
         if where in flushing:
             return flushing[where]
+        # Taken before the read, so a row that a flush outdates meanwhile goes into the dict that the flush drops.
+        remembered = self._remembered
+        if where in remembered:
+            return remembered[where]
         with self._store.env.begin(db=self._handles[where[0]]) as txn:
-            return txn.get(where[1])
+            data: bytes | None = txn.get(where[1])
+        if len(remembered) >= _MOST_REMEMBERED_ROWS:
+            self._remembered = {}
+        elif len(data or b"") <= _LARGEST_REMEMBERED_ROW:
+            remembered[where] = data
+        return data
 
     def scan(self, name: str, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         start = max(start, prefix)
@@ -230,6 +242,7 @@ class Ledger:
                         txn.delete(key, db=self._handles[name])
                     else:
                         txn.put(key, data, db=self._handles[name])
+            self._remembered = {}
             self._flushing, self._flushed_serial = {}, serial
             self._journal.empty_spare()
 

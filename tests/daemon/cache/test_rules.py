@@ -2,6 +2,7 @@
 
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import msgspec
@@ -160,10 +161,11 @@ def test_turns_rotate_between_groups_and_survive_cancellation():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_ledger_keeps_every_change_through_flushes_and_crashes(store, seed):
     rng, model, ledger = random.Random(seed), {}, Ledger(store)
+    keys = [b"%d" % number for number in range(40)]
     for _ in range(300):
         table = ledger.table("test", bytes)
         with ledger.change() as change:
-            for key in rng.sample([b"%d" % number for number in range(40)], 3):
+            for key in rng.sample(keys, 3):
                 if rng.random() < 0.3:
                     change.delete(table, key)
                     model.pop(key, None)
@@ -176,7 +178,27 @@ def test_the_ledger_keeps_every_change_through_flushes_and_crashes(store, seed):
             ledger = Ledger(store)  # without a close, as after a kill
             table = ledger.table("test", bytes)
         assert list(table.scan(b"1")) == sorted(row for row in model.items() if row[0].startswith(b"1"))
+        assert list(map(table.get, keys)) == list(map(model.get, keys))
     assert dict(table.scan()) == model
+
+
+def test_a_row_never_goes_back_while_flushes_overtake_its_readers(store):
+    ledger = Ledger(store)
+    table, written = ledger.table("test", int), [0]
+
+    def read_on() -> None:
+        while (least := written[0]) < 40:
+            assert (table.get(b"row") or 0) >= least
+
+    with ThreadPoolExecutor(2) as pool:
+        readers = [pool.submit(read_on) for _ in range(2)]
+        for number in range(1, 41):
+            with ledger.change() as change:
+                change.put(table, b"row", number)
+            written[0] = number
+            ledger.flush()
+    for reader in readers:
+        reader.result()
 
 
 def test_a_torn_journal_record_is_dropped_whole(store):
