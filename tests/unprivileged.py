@@ -6,7 +6,7 @@ import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from shlex import quote
@@ -24,12 +24,12 @@ def unprivileged(*command: str | Path) -> list[str]:
     """
     require_root()
     require_programs("unshare", "setpriv", "fusermount3")
-    return ["unshare", "--mount", "sh", "-ec", _setup(), "sh", *_as_user(command)]
+    return ["unshare", "--mount", "sh", "-ec", _setup(), "sh", *as_user(command)]
 
 
 def beside(pid: int, *command: str | Path) -> list[str]:
     """A command line that runs `command` as USER among the mounts of an `unprivileged` process that is up."""
-    return ["nsenter", "--mount", f"--target={pid}", *_as_user(command)]
+    return ["nsenter", "--mount", f"--target={pid}", *as_user(command)]
 
 
 @contextmanager
@@ -44,11 +44,12 @@ def user_folder() -> Iterator[Path]:
         subprocess.run(["rm", "-rf", "--one-file-system", folder], check=True)
 
 
-def _as_user(command: tuple[str | Path, ...]) -> list[str]:
+def as_user(command: Sequence[str | Path], gid: int = USER.pw_gid) -> list[str]:
+    """`subprocess`'s own `user` would fork, which grpcio does not survive while a call is under way."""
     return [
         "setpriv",
         f"--reuid={USER.pw_uid}",
-        f"--regid={USER.pw_gid}",
+        f"--regid={gid}",
         "--clear-groups",
         *map(str, command),
     ]

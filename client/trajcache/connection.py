@@ -95,6 +95,13 @@ def _under_way(call: Any) -> Iterator[Any]:
         call.cancel()
 
 
+# grpcio's fork handlers restart its threads in a child, which crashes some that only wanted to run a program.
+_GRPC_SURVIVES_FORK = os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0") != "0"
+_FORKED = "a client does not survive fork(); start workers with spawn or forkserver"
+# A forked child inherits this, and knows by it that a new channel would hang.
+_connected_processes: set[int] = set()
+
+
 class Connection:
     """Connects on first use. Threads may share one."""
 
@@ -277,7 +284,7 @@ class Connection:
         if self._closed:
             raise errors.Refused("the client is closed")
         if self._process and self._process != os.getpid():
-            raise errors.Refused("a client does not survive fork(); start workers with spawn or forkserver")
+            raise errors.Refused(_FORKED)
 
     def _channel(self) -> grpc.Channel:
         self._check_usable()
@@ -286,6 +293,9 @@ class Connection:
         return self._channels[self._address]
 
     def _connect(self) -> None:
+        if _connected_processes - {os.getpid()} and not _GRPC_SURVIVES_FORK:
+            raise errors.Refused(_FORKED)
+        _connected_processes.add(os.getpid())
         address = self.endpoint.reach()
         # Only at first: editing a file must not break the clients that are at work.
         if self._compares_settings and not self._address and asked_settings():

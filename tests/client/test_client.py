@@ -3,6 +3,8 @@ import json
 import os
 import pickle
 import random
+import subprocess
+import sys
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -100,7 +102,34 @@ def test_threads_get_their_own_answers(shared, base):
         assert list(pool.map(lambda state: client.lookup(state).state, states * 50)) == states * 50
 
 
-def test_a_step_on_the_open_stream_holds_up_no_other_call(shared, base):
+_FORKS_BETWEEN_STEPS = """
+import os, subprocess, sys, trajcache.errors
+client = trajcache.Client(sys.argv[1])
+for _ in range(100):
+    client.exec(sys.argv[2], ["true"])
+    subprocess.run(["true"], preexec_fn=int, check=True)
+if not os.fork():
+    try:
+        trajcache.Client(sys.argv[1]).empty()
+    except trajcache.errors.Refused as error:
+        os._exit("spawn" not in str(error))
+    os._exit(1)
+assert os.wait()[1] == 0
+"""
+
+
+def test_a_program_may_fork_between_its_calls(shared_daemon):
+    command = [
+        sys.executable,
+        "-c",
+        _FORKS_BETWEEN_STEPS,
+        shared_daemon.address,
+        shared_daemon.client().empty(),
+    ]
+    subprocess.run(["env", "-u", "GRPC_ENABLE_FORK_SUPPORT", *command], check=True)
+
+
+def test_a_step_holds_up_no_other_call(shared, base):
     seconds = long_sleep()
     with Client(store=shared.connection.endpoint.store) as client, ThreadPoolExecutor() as pool:
         (branch,) = client.branch(base)

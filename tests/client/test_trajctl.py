@@ -11,7 +11,7 @@ from contextlib import suppress
 import click
 import pytest
 
-from tests.client.client_support import TRAJCTL, long_sleep, running
+from tests.client.client_support import TRAJCTL, long_sleep, processes, running
 from tests.support import eventually
 from trajcache import BranchId
 from trajcache.cli import frame
@@ -300,11 +300,11 @@ def test_ctrl_c_ends_the_step_quietly(trajctl, shared, base):
     (branch,) = shared.branch(base)
     seconds = long_sleep()
 
-    def interruptible():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    process = trajctl.start("exec", branch.id, "--", "sleep", seconds, preexec_fn=interruptible)
-    eventually(lambda: running(seconds), "the step runs")
+    # A child would inherit an ignored SIGINT, which a test run in the background has.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = trajctl.start("exec", branch.id, "--", "sleep", seconds)
+    signal.signal(signal.SIGINT, before)
+    eventually(lambda: set(processes("sleep", seconds)) - {process.pid}, "the step runs")
     process.send_signal(signal.SIGINT)
     assert (process.communicate(), process.returncode) == ((b"", b""), -signal.SIGINT)
     eventually(lambda: not running(seconds), "the step ends")

@@ -13,7 +13,7 @@ from tests.daemons import BIN, Daemon, next_second
 from tests.pages import blocks
 from tests.podman_support import RUN_OPTIONS
 from tests.support import CHECKOUT
-from tests.unprivileged import USER, unprivileged, user_folder
+from tests.unprivileged import USER, as_user, unprivileged, user_folder
 
 EXAMPLES = CHECKOUT / "examples/containers"
 
@@ -165,8 +165,7 @@ def test_another_user_gets_what_the_modes_allow_and_no_more(client, podman, work
                 ]
                 bwrap = ["bwrap", *shown, "--bind", mount, "/mnt", "--chdir", "/mnt"]
                 command = [*(bwrap if engine == "bwrap" else []), "sh", "-c", script]
-                identity = {"user": USER.pw_uid, "group": USER.pw_gid, "extra_groups": []}
-                output = subprocess.check_output(command, cwd=mount, text=True, **identity)
+                output = subprocess.check_output(as_user(command), cwd=mount, text=True)
             after = mount.commit()
     assert output == f"hello\ndenied\n{USER.pw_uid}\n"
     assert changed(client, workspace, after) == {("added", "shared/new")}
@@ -180,10 +179,7 @@ def test_a_member_of_the_sockets_group_works_in_a_workspace_as_its_owner():
             env = daemon.env | {"TRAJCACHE_ADDRESS": f"unix:{shared}/socket", "HOME": str(home)}
 
             def as_member(script):
-                identity = {"user": USER.pw_uid, "group": USER.pw_gid, "extra_groups": []}
-                return subprocess.check_output(
-                    ["sh", "-ec", script], cwd=home, env=env, text=True, **identity
-                )
+                return subprocess.check_output(as_user(["sh", "-ec", script]), cwd=home, env=env, text=True)
 
             def trajctl(*arguments):
                 command = unprivileged(BIN / "trajctl", *arguments)

@@ -15,7 +15,7 @@ from tests.daemon.rig import certificate, free_port, refusal
 from tests.daemons import Daemon
 from tests.pages import blocks
 from tests.support import CHECKOUT, require_programs, require_root
-from tests.unprivileged import USER
+from tests.unprivileged import USER, as_user
 from trajcache import Client
 from trajcache.errors import Forbidden, InvalidInput, Refused, TrajCacheError, Unavailable
 from trajcache.v1 import trajcache_pb2 as pb
@@ -48,7 +48,7 @@ def tcp(tmp_path_factory):
 
 
 def succeeds_as(gid, *command):
-    done = subprocess.run(command, user=USER.pw_uid, group=gid, extra_groups=[], cwd="/")
+    done = subprocess.run(as_user(command, gid), cwd="/")
     return done.returncode == 0
 
 

@@ -17,7 +17,7 @@ from tests.daemon.booted_machine import small_disk
 from tests.fusefs.mounts.rig import Rig, sh
 from tests.fusefs.mounts.test_model import ACLS
 from tests.support import CHECKOUT, eventually, require_programs, require_root
-from tests.unprivileged import USER, unprivileged, user_folder
+from tests.unprivileged import USER, as_user, unprivileged, user_folder
 from trajcache.errors import InvalidInput, Refused
 from trajfs.mounts import janitor, kernel
 
@@ -227,7 +227,7 @@ def test_a_caller_stands_in_for_root_in_a_workspace_alone(rig):
     mount = rig.mount(state, at=at, caller=caller)
     assert rig.commit(mount).state == state and at.parent.stat().st_uid == USER.pw_uid
     work = f"echo 2 >>old; mkdir d; echo 3 >d/new; chown {mine} d; ! echo >theirs; stat -c %u:%g old d theirs"
-    assert as_user(mount, work).split() == [mine, mine, "77:78"]
+    assert users_output(mount, work).split() == [mine, mine, "77:78"]
     assert sh(at, "touch roots; ./id -u") == "0"
     rig.restart()
     after = rig.recovered()[1]
@@ -239,19 +239,20 @@ def test_a_caller_stands_in_for_root_in_a_workspace_alone(rig):
     assert sh(rig.mount(rig.state(script), at=at, caller=caller).path, "stat -c %u:%g old") == "0:0"
 
 
-def as_user(mount, script):
-    user = {"user": USER.pw_uid, "group": USER.pw_gid, "extra_groups": []}
-    return subprocess.run(["sh", "-c", script], cwd=mount.path, capture_output=True, text=True, **user).stdout
+def users_output(mount, script):
+    return subprocess.run(
+        as_user(["sh", "-c", script]), cwd=mount.path, capture_output=True, text=True
+    ).stdout
 
 
 def test_setuid_works_in_a_step_and_not_in_a_users_mount(rig):
     state = rig.state(
         "cp /usr/bin/id .; chmod 4755 id; mknod null c 1 3; mkdir -m 777 open; echo s >s; chmod 600 s"
     )
-    assert as_user(rig.mount(state), "./id -u") == "0\n"
+    assert users_output(rig.mount(state), "./id -u") == "0\n"
     assert stat.S_IMODE(rig.home.stat().st_mode) == 0o700
     users = rig.mount(state, at=rig.new_folder())
-    assert as_user(users, "./id -u; cat s; cat null && echo device; touch open/f") == f"{USER.pw_uid}\n"
+    assert users_output(users, "./id -u; cat s; cat null && echo device; touch open/f") == f"{USER.pw_uid}\n"
     assert rig.entry(rig.commit(users).state, b"open/f").uid == USER.pw_uid
 
 
