@@ -3,6 +3,7 @@
 The public names load on first use, so the daemon can import one module of this package without gRPC.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -58,3 +59,8 @@ if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return __all__
+
+
+# grpcio's fork handlers restart its threads in a child, which crashes some that only wanted to run a program.
+# Some releases read this when they are imported.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

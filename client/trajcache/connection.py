@@ -95,8 +95,7 @@ def _under_way(call: Any) -> Iterator[Any]:
         call.cancel()
 
 
-# grpcio's fork handlers restart its threads in a child, which crashes some that only wanted to run a program.
-_GRPC_SURVIVES_FORK = os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0") != "0"
+_GRPC_SURVIVES_FORK = os.environ.get("GRPC_ENABLE_FORK_SUPPORT") != "0"
 _FORKED = "a client does not survive fork(); start workers with spawn or forkserver"
 # A forked child inherits this, and knows by it that a new channel would hang.
 _connected_processes: set[int] = set()
