@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -8,6 +9,19 @@ from tests.daemons import Daemon
 from tests.fetch import debian
 from tests.support import require_root
 from trajfs.store import Store
+
+_TEARDOWN_SECONDS = 120
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    """pytest-timeout stops at a failure, after which a fixture would wait for a hung daemon for ever."""
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail("a fixture did not finish"))
+    signal.setitimer(signal.ITIMER_REAL, _TEARDOWN_SECONDS, _TEARDOWN_SECONDS)
+    try:
+        return (yield)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @pytest.fixture

@@ -103,7 +103,12 @@ class Daemon:
     def stop(self, signal_number=signal.SIGTERM):
         if self.process and self.process.poll() is None:
             self.process.send_signal(signal_number)
-            self.process.wait(90)
+            try:
+                self.process.wait(90)
+            except subprocess.TimeoutExpired:
+                self.process.send_signal(signal.SIGABRT)  # it logs where each thread was
+                self.process.wait()
+                raise AssertionError(f"the daemon did not stop:\n{self.log.read_text()}") from None
 
     def restart(self, signal_number=signal.SIGTERM):
         self.stop(signal_number)

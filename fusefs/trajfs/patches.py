@@ -6,6 +6,7 @@ the same. Only the bytes on disk differ: the object's key and what a reader gets
 
 import zlib
 from contextlib import suppress
+from typing import Any
 
 import lmdb
 
@@ -37,9 +38,8 @@ def apply(patch: bytes, base: bytes | None) -> bytes:
 class Patches:
     """Works inside the caller's write transaction, so a base cannot go while a patch is made for it."""
 
-    def __init__(self, env: lmdb.Environment, objects: lmdb._Database) -> None:
-        self._objects = objects
-        self._uses = env.open_db(b"patch bases")
+    def __init__(self, objects: Any, uses: Any) -> None:
+        self._objects, self._uses = objects, uses
 
     def put(self, txn: "lmdb.Transaction[bytes]", key: bytes, data: bytes, like: bytes) -> None:
         """Store a node as a patch, if it is new and that halves it. `like` is the key of the node it replaces."""

@@ -90,20 +90,29 @@ class Store:
             readonly=readonly,
             lib_version=0,
         )
-        self.objects = self.env.open_db(b"objects", create=not readonly)
+        self._tables: dict[str, Any] = {}
+        self.objects = self.env.open_db(b"objects", create=False) if readonly else self.table("objects")
         if not readonly:
-            self._patches = patches.Patches(self.env, self.objects)
+            self._patches = patches.Patches(self.objects, self.table("patch bases"))
         self.fetch_missing, self.is_remote = fetch_missing, is_remote
         # Goes up before and after objects are deleted.
         self.deletions = 0
         self.node: Callable[[bytes], Leaf | Fork] = lru_cache(_CACHED_NODES)(self._read_node)
         # Large batches are written here while their callers go on reading and hashing.
         self._spills = ThreadPoolExecutor(1, "spills")
-        self._tables: dict[bytes, Any] = {}
         self._reservations_lock = threading.Lock()
         self._reserving: WeakSet[Batch] = WeakSet()
         # While a sweep runs, the reservations that it has yet to look at.
         self._unseen_reservations: list[bytes] | None = None
+
+    def table(self, name: str, **flags: Any) -> Any:
+        """LMDB's handle of a table, which is made if need be. Safe in any thread."""
+        if name not in self._tables:
+            # Given no transaction, `open_db` waits for a writer while it holds the interpreter's lock: a deadlock.
+            with self.writing() as txn:
+                handle = self.env.open_db(name.encode(), txn=txn, **flags)
+            self._tables[name] = handle
+        return self._tables[name]
 
     def get(self, kind: Kind, digest: bytes) -> bytes:
         """The object's bytes, checked against its digest. Raises Damaged if they are absent or wrong."""
@@ -150,11 +159,10 @@ class Store:
     def table_bytes(self) -> dict[str, int]:
         """The size of the pages that each LMDB table has in use."""
         with self.env.begin() as txn:
-            names: list[Any] = list(txn.cursor().iternext(values=False))
-        for name in names - self._tables.keys():
-            self._tables[name] = self.env.open_db(name, create=False)
+            names = [name.decode() for name, _ in txn.cursor()]
+        tables = {name: self.table(name) for name in names}
         with self.env.begin() as txn:
-            stats = {name.decode(): txn.stat(self._tables[name]) for name in names}
+            stats = {name: txn.stat(table) for name, table in tables.items()}
         return {
             name: each["psize"] * (each["branch_pages"] + each["leaf_pages"] + each["overflow_pages"])
             for name, each in stats.items()

@@ -23,8 +23,8 @@ class Locations:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._places = store.env.open_db(b"remote objects", dupsort=True, dupfixed=True)
-        self._packs = store.env.open_db(b"remote packs")
+        self._places = store.table("remote objects", dupsort=True, dupfixed=True)
+        self._packs = store.table("remote packs")
         self._pack = lru_cache(_CACHED_INDEXES)(self._read_pack)
 
     def has(self, key: bytes) -> bool:

@@ -118,7 +118,6 @@ class Change:
 class Ledger:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._handles: dict[str, Any] = {}
         self.lock = threading.Lock()
         self._flush_lock = threading.Lock()
         self._sync_lock = threading.Lock()
@@ -138,7 +137,7 @@ class Ledger:
         self._recover()
 
     def table(self, name: str, shape: Any, *, raw_names: bool = False) -> Table[Any]:
-        self._handle(name)
+        self._store.table(name)
         return Table(self, name, shape, raw_names)
 
     def change(self) -> Change:
@@ -147,7 +146,7 @@ class Ledger:
     def count(self, table: Table[Any]) -> int:
         """The number of rows at the last flush."""
         with self._store.env.begin() as txn:
-            return txn.stat(self._handles[table.name])["entries"]
+            return txn.stat(self._store.table(table.name))["entries"]
 
     def read(self, where: tuple[str, bytes]) -> bytes | None:
         # In the order in which a flush moves a write along, so that one on its way is never missed.
@@ -161,7 +160,7 @@ class Ledger:
         remembered = self._remembered
         if where in remembered:
             return remembered[where]
-        with self._store.env.begin(db=self._handles[where[0]]) as txn:
+        with self._store.env.begin(db=self._store.table(where[0])) as txn:
             data: bytes | None = txn.get(where[1])
         if len(remembered) >= _MOST_REMEMBERED_ROWS:
             self._remembered = {}
@@ -187,7 +186,7 @@ class Ledger:
         # A page at a time, because an open reader keeps LMDB from reusing freed space.
         size = 4
         while True:
-            with self._store.env.begin() as txn, txn.cursor(self._handles[name]) as cursor:
+            with self._store.env.begin() as txn, txn.cursor(self._store.table(name)) as cursor:
                 page = list(islice(cursor, size)) if cursor.set_range(start) else []
             for key, data in page:
                 if not key.startswith(prefix):
@@ -239,9 +238,9 @@ class Ledger:
             with self._store.writing() as txn:
                 for (name, key), data in self._flushing.items():
                     if data is None:
-                        txn.delete(key, db=self._handles[name])
+                        txn.delete(key, db=self._store.table(name))
                     else:
-                        txn.put(key, data, db=self._handles[name])
+                        txn.put(key, data, db=self._store.table(name))
             self._remembered = {}
             self._flushing, self._flushed_serial = {}, serial
             self._journal.empty_spare()
@@ -253,16 +252,12 @@ class Ledger:
         finally:
             self._journal.close()
 
-    def _handle(self, name: str) -> None:
-        if name not in self._handles:
-            self._handles[name] = self._store.env.open_db(name.encode())
-
     def _recover(self) -> None:
         for serial, writes in sorted(map(_decode_record, self._journal.leftovers()), key=itemgetter(0)):
             # After a power cut the journal may have a gap, and what follows one depends on what is lost.
             if serial == self._serial + 1:
                 for name, _ in writes:
-                    self._handle(name)
+                    self._store.table(name)
                 self._pending.update(writes)
                 self._serial = serial
         self.sequence = self.meta.get(_SEQUENCE[1]) or 0

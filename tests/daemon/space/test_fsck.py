@@ -111,7 +111,7 @@ def test_missing_objects_and_bad_rows_are_found_and_repaired(start_rig):
     with closing(Store(rig.daemon.store)) as store:
         with store.batch() as batch:
             store.delete([b"c" + blobs.write(batch, b"to be lost").digest])
-        states, names = (store.env.open_db(name) for name in (b"states", b"names"))
+        states, names = (store.table(name) for name in ("states", "names"))
         with store.writing() as txn:
             txn.put(misnamed.raw, txn.get(result.state.raw, db=states), db=states)
             txn.put(name := next(txn.cursor(names).iternext(values=False)), b"\xc1", db=names)
