@@ -134,10 +134,13 @@ class Derivations:
         chains = (each for said in records for each in said.derivations if trusted.issuperset(each.vouchers))
         return NameRecord(tuple(chains), any(said.conflict for said in records))
 
+    def epoch(self) -> object:
+        """A hit that is found after this was read stands for as long as it is equal."""
+        return self._index.generation, self._quarantine.toolbox, clock.now_ns() // clock.DAY_NS
+
     def states_of(self, names: list[str]) -> list[str]:
         """For each name its state, or the empty string. Hits are remembered until something casts doubt."""
-        epoch = (self._index.generation, self._quarantine.toolbox, clock.now_ns() // clock.DAY_NS)
-        known_epoch, known = self._remembered
+        epoch, (known_epoch, known) = self.epoch(), self._remembered
         if known_epoch != epoch or len(known) > _MOST_REMEMBERED:
             known = {}
             self._remembered = (epoch, known)

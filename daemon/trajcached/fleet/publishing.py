@@ -16,7 +16,8 @@ from trajcached.fleet.keys import Keys
 from trajcached.fleet.remote_packs import RemotePacks
 from trajcached.fleet.statements import NameStatement, StepStatement, TagStatement
 from trajcached.fleet.upload import Upload
-from trajcached.operations.recipes import Recipes, ResolvedRecipe
+from trajcached.operations.recipes import Recipes
+from trajcached.operations.resolved_recipes import ResolvedRecipe
 from trajcached.operations.targets import Targets
 from trajfs import diff, reach, trees
 from trajfs.objects import Entry

@@ -14,7 +14,8 @@ from trajcached.fleet.consulting import Consultation
 from trajcached.fleet.member import Member
 from trajcached.fleet.publishing import PushSet
 from trajcached.fleet.upload import Upload
-from trajcached.operations.recipes import Recipes, ResolvedRecipe
+from trajcached.operations.recipes import Recipes
+from trajcached.operations.resolved_recipes import ResolvedRecipe
 from trajcached.operations.targets import Targets
 
 # Resolves the recipe, whose base may first have to be fetched.

@@ -19,7 +19,8 @@ from trajcached.cache import comparison
 from trajcached.cache.calls import Call, Calls
 from trajcached.cache.database import Database
 from trajcached.execution.engine import AGAIN, Engine, StepHit
-from trajcached.operations.recipes import RecipeHit, Recipes, ResolvedRecipe
+from trajcached.operations.recipes import RecipeHit, Recipes
+from trajcached.operations.resolved_recipes import ResolvedRecipe
 from trajcached.operations.targets import Targets
 from trajcached.tables.graph import NAME_LIKE
 

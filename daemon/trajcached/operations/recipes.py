@@ -3,104 +3,32 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 
 import trio
 from msgspec import Struct
 
 from trajcache.actions import Reuse
 from trajcache.errors import InvalidInput, LimitExceeded, Refused
-from trajcache.hashing import Domain
-from trajcache.names import ProvenanceName, StateId
-from trajcache.provenance import Named, Naming
-from trajcache.tools import Toolbox
+from trajcache.names import StateId
+from trajcache.provenance import Named
 from trajcached.base import clock
 from trajcached.base.sampling import Sample
 from trajcached.base.waiting import Flights, in_thread
 from trajcached.cache.calls import Call
 from trajcached.cache.database import Database
-from trajcached.cache.derivations import Answer, Derivation, Link, strictly
+from trajcached.cache.derivations import Answer, Derivation, Link
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.remote import Remote
-from trajcached.cache.reuse import Policy, audit_weight, name_may_stand_in
+from trajcached.cache.reuse import audit_weight
 from trajcached.execution.checkpoints import Checkpoints
 from trajcached.execution.engine import Engine
 from trajcached.execution.landings import NO_CHECKPOINT
 from trajcached.execution.rollout import Purpose, Rollout, StepOutcome
-from trajcached.host.restore_class import RestoreClass
+from trajcached.operations.resolved_recipes import KnownRecipes, ResolvedRecipe
 from trajcached.operations.targets import Targets
 from trajcached.sandbox.criu import NotExact
 from trajcached.tables.ledger import Change
-
-_KEEPS_PROCESSES = Domain("recipe that keeps processes")
-_NEAR_THE_END = 16
-_STRICTNESS: dict[Policy, int] = {"first": 0, "deterministic": 1, "confirmed": 2, "safe": 3, "never": 4}
-
-
-class ResolvedRecipe:
-    """A recipe whose base is resolved and whose steps are checked.
-
-    `asked` is each step's own setting, or else the recipe's, which is `reuse`. One that keeps its processes has a
-    `restore_class`.
-    """
-
-    def __init__(
-        self,
-        base: StateId,
-        fingerprint: bytes,
-        calls: list[Call],
-        asked: list[Reuse | None],
-        reuse: Reuse | None,
-        toolbox: Toolbox,
-        restore_class: RestoreClass | None = None,
-    ) -> None:
-        self.keeps_processes = restore_class is not None
-        self.base, self.fingerprint, self.calls, self.toolbox = base, fingerprint, calls, toolbox
-        self._reuse = reuse
-        self.naming = Naming(base, fingerprint, [call.action for call in calls], toolbox)
-        self.whole = self.naming.prefix(len(calls))
-        must_run = (
-            at
-            for at, call in enumerate(calls)
-            if not name_may_stand_in(call.policy, asked[at], call.invocation)
-        )
-        if self.keeps_processes:
-            # Tools' claims are about files, so no step of it is dropped or moved.
-            steps = [call.key(base, fingerprint) for call in calls]
-            name = ProvenanceName.from_raw(_KEEPS_PROCESSES.of(base.raw, restore_class, steps))
-            self.whole = Named(name, tuple(range(len(calls))), frozenset())
-            must_run = (at for at, call in enumerate(calls) if call.policy not in ("first", "deterministic"))
-        self.nameable = next(must_run, len(calls))
-
-    def explain(self) -> list[str]:
-        if self.keeps_processes:
-            return [
-                "it keeps its processes: the steps are named as written, within this host's restore class"
-            ]
-        return self.naming.explain()
-
-    @cached_property
-    def prefixes(self) -> dict[int, Named]:
-        """The prefixes that are named, longest first: the last few, and the powers of two.
-
-        Naming all of them would take quadratic time. The steps between are found by their own keys.
-        """
-        lengths = range(self.nameable, 0, -1)
-        chosen = (n for n in lengths if n > self.nameable - _NEAR_THE_END or n.bit_count() == 1)
-        return {length: self.naming.prefix(length) for length in chosen}
-
-    @cached_property
-    def _policies(self) -> dict[bytes, Policy]:
-        ranked = sorted(self.calls, key=lambda call: _STRICTNESS[call.policy])
-        return {call.digest: call.policy for call in ranked}
-
-    def policy_of(self, link: Link) -> Policy:
-        """This caller's policy for a step of someone's chain."""
-        if policy := self._policies.get(link.action_digest):
-            return policy
-        if self._reuse == "first" or (self._reuse == "safe" and link.policy != "deterministic"):
-            return self._reuse
-        return strictly(link)
 
 
 class Realized(Struct, frozen=True):
@@ -150,23 +78,17 @@ class Recipes:
         self._ledger, self._events, self._index = db.ledger, db.events, db.index
         self._graph, self._derivations, self._quarantine = db.graph, db.derivations, db.quarantine
         self._targets, self._engine, self._remote, self._hits = targets, engine, remote, hits
-        self._flights = Flights()
+        self._flights, self._known = Flights(), KnownRecipes()
 
     def resolve(
         self,
         base: str,
         steps: Iterable[tuple[Call, Reuse | None]],
         reuse: Reuse | None,
-        keep_processes: bool = False,
+        keep_processes: bool,
+        as_sent: bytes,
     ) -> ResolvedRecipe:
         """`steps` prepares each call as it is asked for, and gives it with its nearest setting. Blocks."""
-        toolbox, calls, asked = self._quarantine.toolbox, [], []
-        try:
-            for call, setting in steps:
-                calls.append(call)
-                asked.append(setting)
-        except (InvalidInput, LimitExceeded) as error:
-            raise type(error)(f"step {len(calls) + 1}: {error}") from None
         point = self._targets.resolve(base).point
         state = self._graph.state(point.state)
         if point.live_since is not None and not state.is_checkpoint:
@@ -174,12 +96,24 @@ class Recipes:
                 f"{base} has running processes; start from a checkpoint of it, "
                 f"or from the state {point.state[:12]} for its files alone"
             )
-        with _needing_a_checkpoint():
-            restore_class = self._checkpoints.host_class(state.config.kind) if keep_processes else None
-        if state.config.kind == "image":
-            calls = [call.with_fixed_variables() for call in calls]
-        fingerprint = self._engine.fingerprint(point.state)
-        return ResolvedRecipe(point.state, fingerprint, calls, asked, reuse, toolbox, restore_class)
+        restore_class = None
+        if keep_processes:
+            with _needing_a_checkpoint():
+                restore_class = self._checkpoints.host_class(state.config.kind)
+        toolbox, fingerprint = self._quarantine.toolbox, self._engine.fingerprint(point.state)
+        key = as_sent, point.state, fingerprint, toolbox, restore_class
+        if plan := self._known.get(key):
+            return plan
+        calls, asked = [], []
+        try:
+            for call, setting in steps:
+                calls.append(call.with_fixed_variables() if state.config.kind == "image" else call)
+                asked.append(setting)
+        except (InvalidInput, LimitExceeded) as error:
+            raise type(error)(f"step {len(calls) + 1}: {error}") from None
+        plan = ResolvedRecipe(point.state, fingerprint, calls, asked, reuse, toolbox, restore_class)
+        self._known.add(key, plan, len(as_sent))
+        return plan
 
     def by_name(self, plan: ResolvedRecipe) -> Answer:
         if plan.nameable < len(plan.calls):
@@ -188,7 +122,12 @@ class Recipes:
             return Answer("the recipe has no steps", Derivation(plan.base, (), ()))
         if plan.keeps_processes:
             return self._derivations.find(plan.whole.name, objection=self._checkpoints.objection)
-        return self._find(plan, plan.whole)
+        epoch, last_hit = self._derivations.epoch(), plan.last_hit
+        if last_hit and last_hit[0] == epoch:
+            return last_hit[1]
+        answer = self._find(plan, plan.whole)
+        plan.last_hit = (epoch, answer) if answer.derivation else None
+        return answer
 
     def lookup(self, plan: ResolvedRecipe) -> tuple[StateId | None, str]:
         """What `realize` would give without running anything, and why. Blocks if there is a remote."""

@@ -16,7 +16,7 @@ from trajcache.history import Execution, Status
 from trajcache.v1 import trajcache_pb2 as pb
 from trajcache.v1.fleet_pb2 import AttachMemoryRequest
 from trajcached.cache.calls import Call
-from trajcached.operations.recipes import ResolvedRecipe
+from trajcached.operations.resolved_recipes import ResolvedRecipe
 from trajcached.operations.rollouts import Taken
 from trajcached.rpc.bridge import STOPPING, Bridge, Caller
 from trajcached.rpc.parts import Parts
@@ -55,7 +55,8 @@ class CallGroup:
         reuse = reuse_of(recipe.reuse) or ("first" if recipe.keep_processes else None)
         asked = ((step.action, reuse_of(step.reuse) or reuse) for step in recipe.steps)
         steps = ((self.call_of(action, setting, in_recipe=True), setting) for action, setting in asked)
-        return self.parts.recipes.resolve(recipe.base, steps, reuse, recipe.keep_processes)
+        as_sent = recipe.SerializeToString()
+        return self.parts.recipes.resolve(recipe.base, steps, reuse, recipe.keep_processes, as_sent)
 
 
 def reuse_of(number: "pb.Reuse.ValueType") -> Reuse | None:

@@ -15,7 +15,8 @@ from trajcached.cache.calls import Call
 from trajcached.cache.outputs import Transcript, read_output, stream_output
 from trajcached.execution.rollout import StepOutcome
 from trajcached.operations.forks import ForkOrder
-from trajcached.operations.recipes import Progress, Realized, ResolvedRecipe
+from trajcached.operations.recipes import Progress, Realized
+from trajcached.operations.resolved_recipes import ResolvedRecipe
 from trajcached.operations.rollouts import Taken
 from trajcached.operations.targets import Target
 from trajcached.rpc.bridge import Caller, Emit
