@@ -139,6 +139,35 @@ def test_replay_counts_the_wrong_answers_of_exact_prefixes(served, state, tmp_pa
     assert [report[field] for field in ("hits", "prefix_hits", "prefix_wrong")] == [0, 2, 2]
 
 
+@pytest.mark.parametrize(
+    ("tool", "whole", "parts"),
+    [
+        ("Read", {"file_path": "unique"}, [{"limit": 9}, {"offset": 9, "limit": 9}]),
+        ("Grep", {"pattern": "a", "path": "unique"}, [{"head_limit": 1}, {"type": "py"}]),
+        ("file_editor", {"command": "view", "path": "unique"}, [{"view_range": [1, n]} for n in (2, 3)]),
+    ],
+)
+def test_reading_another_part_of_a_file_is_no_hit(served, state, tmp_path, tool, whole, parts):
+    calls = [call(tool, **whole, **part) for part in [{}, *parts, parts[0]]]
+    (report,) = replay(
+        served, state, save(tmp_path / "runs.jsonl", *([each] for each in calls)), "--reuse", "first"
+    )
+    assert [report[field] for field in ("steps", "hits", "prefix_hits")] == [4, 1, 1]
+
+
+def test_a_calls_own_folder_is_relative_to_that_of_the_replay(served, tmp_path):
+    (tmp_path / "base/app/src").mkdir(parents=True)
+    check = {"function": {"name": "bash", "arguments": {"command": "true", "workdir": "src"}}}
+    chat = [
+        {"role": "assistant", "tool_calls": [check]},
+        {"role": "tool", "content": "<returncode>0</returncode>"},
+    ]
+    (tmp_path / "run.json").write_text(json.dumps(chat))
+    state = served.client().import_path(tmp_path / "base")
+    (report,) = replay(served, state, tmp_path / "run.json", "--cwd", "app")
+    assert (report["steps"], report["exit_codes_unlike_recorded"]) == (1, 0)
+
+
 def test_a_call_that_the_daemon_refuses_ends_only_its_own_rollout(served, state, tmp_path):
     file = save(tmp_path / "runs.jsonl", [call("bash", command="ls", workdir="a\0"), "pwd"], ["ls"])
     (report,) = replay(served, state, file)

@@ -539,3 +539,17 @@ def test_a_rollout_without_a_recognized_call_is_named(tmp_path):
     assert (rollouts, calls) == (2, 2)
     assert f"was recognized in 1 rollout, such as {tmp_path}/talk.json" in notes
     assert read_trajectories(tmp_path / "work.json")[0].task == "0"
+
+
+@pytest.mark.parametrize("name", [name for name in RECORDS if isinstance(RECORDS[name][1], dict)])
+def test_a_tasks_id_outranks_its_opening_messages_in_every_format(read, name):
+    (trajectory,) = read(RECORDS[name][1] | {"instance_id": "django-1"})
+    assert trajectory.task == "django-1"
+
+
+def test_an_atif_call_gets_its_own_results_and_all_of_them(read):
+    calls = [{"function_name": "bash", "arguments": {"command": "ls"}}] * 2
+    calls.append(calls[0] | {"tool_call_id": "c"})
+    results = [{"content": "screen"}, *({"source_call_id": "c", "content": text} for text in "ab")]
+    (trajectory,) = read(atif({"source": "agent", "tool_calls": calls, "observation": {"results": results}}))
+    assert [each.output for each in trajectory.calls] == [None, None, "a\nb"]

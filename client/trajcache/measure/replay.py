@@ -1,5 +1,6 @@
 """Running recorded rollouts through the daemon, beside a model of a cache that matches exact prefixes."""
 
+import posixpath
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
@@ -91,8 +92,10 @@ class Replayer:
                 self._client.release(branch)
         return report
 
-    def _step(self, branch: str, action: Action, invocation: Invocation, env: dict[bytes, bytes]) -> Result:
-        options = StepOptions(cwd=action.cwd or self._cwd, timeout=self._timeout, env=env)
+    def _step(self, branch: str, action: Action, invocation: Invocation, cold: dict[bytes, bytes]) -> Result:
+        cwd = posixpath.join(self._cwd, action.cwd) if action.cwd else self._cwd
+        env = action.env | cold
+        options = StepOptions(cwd=cwd, timeout=self._timeout, env=env)
         if action.tool != EXEC_TOOL and self._served.get(action.tool) == invocation.definition:
             return self._client.call(branch, action.tool, action.args, **options)
         # The daemon does not know this tool, so it gets the bare program, under the policy that its claims earn.

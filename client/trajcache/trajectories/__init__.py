@@ -85,4 +85,9 @@ def _trajectory(record: Any, where: str, path: Path, toolbox: Toolbox, outputs: 
         check_values({"tool": call.tool, "arguments": call.arguments}, f"{where}: call {number}")
         if call.was_run and (action := translate(call.tool, call.arguments, toolbox)):
             calls.append(ToolCall(action, call.output if outputs else None, call.exit_code))
-    return Trajectory(where, kind, rollout.task, calls, rollout.includes)
+    return Trajectory(where, kind, _task_id(record) or rollout.task, calls, rollout.includes)
+
+
+def _task_id(record: Any) -> str | None:
+    ids = [record.get(key) for key in ("instance_id", "task_id")] if isinstance(record, dict) else []
+    return next((str(each) for each in ids if isinstance(each, str | int) and each != ""), None)

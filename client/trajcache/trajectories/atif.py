@@ -115,11 +115,14 @@ def _calls(document: _Document | None, files: _Files, depth: int) -> Iterator[Re
 
 def _tool_calls(step: _Step) -> Iterator[Recorded]:
     calls = step.tool_calls or []
-    outputs = {result.source_call_id: text_of(result.content) for result in step.results}
+    outputs: dict[str | None, list[str]] = {}
+    for result in step.results:
+        outputs.setdefault(result.source_call_id, []).append(text_of(result.content))
     for call in calls:
         # A result that names no call belongs to the step, so to its call only if there is just one.
-        unnamed = outputs.get(None) if len(calls) == 1 else None
-        yield Recorded(call.function_name, call.arguments or {}, outputs.get(call.tool_call_id, unnamed))
+        named = outputs.get(call.tool_call_id) if call.tool_call_id is not None else None
+        texts = named or (outputs.get(None) if len(calls) == 1 else None)
+        yield Recorded(call.function_name, call.arguments or {}, "\n".join(texts) if texts else None)
 
 
 def _written_calls(step: _Step) -> list[Recorded]:

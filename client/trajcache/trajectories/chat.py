@@ -75,9 +75,7 @@ def read_chat(record: Any, where: str, *, is_mini: bool = False) -> Rollout:
             if not (message.role or message.type or message.extra):
                 refuse(where, f"{key}[{index}].role", "missing")
             messages.append(message)
-    ids = (record.get(key) for key in ("instance_id", "task_id"))
-    task = next((str(each) for each in ids if isinstance(each, str | int) and each != ""), None)
-    return Rollout(task or task_of(messages), calls_in(messages, is_mini=is_mini))
+    return Rollout(task_of(messages), calls_in(messages, is_mini=is_mini))
 
 
 def _message_keys(record: dict[str, Any], where: str) -> list[str]:

@@ -1,6 +1,9 @@
 """From another agent's tool call to the action that does the same here."""
 
+import json
 from typing import Any
+
+from msgspec.structs import replace
 
 from trajcache.actions import Action
 from trajcache.tools import Toolbox
@@ -21,6 +24,8 @@ _CLAUDE_CODE_TALK = frozenset(
     | {"WebFetch", "TodoRead", "TaskCreate", "TaskUpdate", "TaskGet", "TaskList"}
 )
 _NARRATION = frozenset({"thought", "security_risk", "confirmation_state", "explanation"})
+# Arguments by which a read shows only a part of what the action here prints.
+_NARROWING = ("view_range", "offset", "limit", "pages", "head_limit", "type", "multiline")
 
 _EDIT = """\
 import sys
@@ -55,12 +60,18 @@ def translate(tool: str, arguments: dict[str, Any], toolbox: Toolbox) -> Action 
         if tool.lower() in _SHELLS:
             action = _shell(arguments)
         elif tool in _EDITORS:
-            action = _editor(arguments)
+            action = _told_apart(_editor(arguments), arguments)
         elif tool == "apply_patch" and isinstance(patch := arguments.get("input"), str):
             action = _program(tool, patch)
         else:
-            action = _claude_code(tool, arguments)
+            action = _told_apart(_claude_code(tool, arguments), arguments)
     return action or Action(tool=tool, args=arguments)
+
+
+def _told_apart(action: Action | None, arguments: dict[str, Any]) -> Action | None:
+    """Reads of different parts of a file are different calls, and one must not count as a hit for another."""
+    part = {name: arguments[name] for name in _NARROWING if arguments.get(name)}
+    return replace(action, env={b"TRAJCACHE_PART": json.dumps(part).encode()}) if action and part else action
 
 
 def _shell(arguments: dict[str, Any]) -> Action | None:
