@@ -81,6 +81,8 @@ def test_stdin_is_read_only_when_asked_for(trajctl, base):
         ("exec nothing -- true", 125, "nothing"),
         ("exec BASE", 125, "give the command"),
         ("exec BASE ls -v", 125, "put --"),
+        ("exec BASE df -h", 125, "put --"),
+        ("lookup BASE make --help", 2, "put --"),
         ("exec BASE --reuse always -- true", 125, "always"),
         ("exec BASE --memory lots -- true", 125, "not a size"),
         ("exec BASE --timeout soon -- true", 125, "not a duration"),
@@ -110,6 +112,42 @@ def test_bad_input_gets_one_line(inside, base, tmp_path, monkeypatch, words, sta
     got, out, err = inside(*words.replace("BASE", base).split())
     (line,) = err.decode().splitlines()
     assert (got, out) == (status, b"") and cause in line and "hunter22" not in line
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cp BASE:src ''",
+        "commit ''",
+        "unmount '' --discard",
+        "build ''",
+        "export BASE -o ''",
+        "verify ''",
+        "tag --store ''",
+        "tag --address ''",
+    ],
+)
+def test_an_unset_shell_variable_stands_for_nothing(inside, base, tmp_path, monkeypatch, line):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    status, out, err = inside(*shlex.split(line.replace("BASE", base)))
+    assert (status, out, os.listdir()) == (2, b"", []) and b" is empty" in err
+
+
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"])
+def test_output_that_is_named_by_its_descriptor_is_appended_to(trajctl, base, tmp_path, name):
+    (log := tmp_path / "log").write_bytes(b"earlier\n")
+    with log.open("ab") as appending:
+        assert trajctl.start("export", base, "-o", name, stdout=appending, stderr=None).wait() == 0
+    assert log.read_bytes() == b"earlier\n" + trajctl("export", base).stdout
+
+
+def test_shell_reads_its_input_no_faster_than_the_command_does(trajctl, base, tmp_path):
+    with open(tmp_path / "zeros", "w+b") as zeros:
+        zeros.truncate(1 << 30)
+        trajctl("shell", base, "--", "sleep", "2", stdin=zeros)
+        assert 0 < os.lseek(zeros.fileno(), 0, os.SEEK_CUR) < 128 << 20
+    assert trajctl("shell", base, "--", "wc", "-c", input=bytes(30_000_000)).stdout == b"30000000\n"
 
 
 @pytest.mark.parametrize(

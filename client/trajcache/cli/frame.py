@@ -23,6 +23,9 @@ _ENTRIES = {name: entry for section in COMMANDS.values() for name, entry in sect
 
 
 def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    if value == "":
+        # An unset variable in a script must not choose the default daemon.
+        raise click.UsageError(f"--{option.name} is empty")
     if value:
         setattr(context.ensure_object(Session), str(option.name), value)
 
@@ -66,23 +69,23 @@ class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         session = ctx.ensure_object(Session)
         session.failure_status, session.command = self.failure_status, ctx.command_path
-        words = tuple(args)
+        if not ctx.resilient_parsing and any(each.name == "argv" for each in self.params):
+            self._check_argv(ctx, args)
+        return super().parse_args(ctx, args)
+
+    def _check_argv(self, ctx: click.Context, words: list[str]) -> None:
+        """Before any option takes effect, since -h ends the run."""
         try:
-            rest = super().parse_args(ctx, args)
+            argv = self.make_parser(ctx).parse_args(list(words))[0].get("argv")
         except click.NoSuchOption as error:
-            if (
-                "--" not in words
-                and not error.possibilities
-                and any(each.name == "argv" for each in self.params)
-            ):
+            if "--" not in words and not error.possibilities:
                 ctx.fail(
                     f"{error.format_message().rstrip('.')}; if it is the command's, put -- before the command"
                 )
             raise
         # In `exec TARGET ls -v`, taking -v for our own would silently change the command.
-        if (argv := ctx.params.get("argv")) and words[-len(argv) :] != argv and not ctx.resilient_parsing:
+        if isinstance(argv, tuple) and argv and tuple(words[-len(argv) :]) != argv:
             ctx.fail("put -- between the options and the command")
-        return rest
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from textwrap import dedent, indent

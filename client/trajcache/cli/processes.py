@@ -17,7 +17,7 @@ from trajcache.cli.actions import read_surroundings, surroundings_options
 from trajcache.cli.frame import Session, command, complete_target
 from trajcache.client.handles import Branch
 from trajcache.client.processes import Process, start_message
-from trajcache.errors import Refused
+from trajcache.errors import Refused, TrajCacheError
 
 # The copy keeps the history, so it must not pass for one of the job's rollouts.
 _JOB = "trajctl-shell"
@@ -120,7 +120,8 @@ def _passing_keys(process: Process, has_terminal: bool) -> Iterator[None]:
 
 
 def _pass_input(process: Process) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, TrajCacheError):
         while data := os.read(sys.stdin.fileno(), 1 << 16):
             process.write(data)
+            process.drain()
     process.end_input()

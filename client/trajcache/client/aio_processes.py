@@ -39,6 +39,7 @@ class AsyncProcess:
         return self.sync.ending
 
     write = awaitable(Process.write)
+    drain = awaitable(Process.drain)
     end_input = awaitable(Process.end_input)
     read = awaitable(Process.read)
     read_until = awaitable(Process.read_until)

@@ -25,6 +25,7 @@ from trajcache.client.options import (
     Target,
     Word,
     host_path,
+    named_path,
     set_command,
     set_options,
     target_text,
@@ -153,7 +154,7 @@ class Client(FileCalls, OtherServices):
         """Build a Dockerfile on this machine and store the image, unless the store has one of the same files."""
         from trajcache import images
 
-        context = Path(os.fsdecode(folder))
+        context = Path(os.fsdecode(named_path(folder)))
         path = context / "Dockerfile" if dockerfile is None else Path(os.fsdecode(dockerfile))
         state = images.built(
             self, images.Build(path, context, builder), "always" if force else "never", on_log
@@ -385,6 +386,8 @@ class Client(FileCalls, OtherServices):
         """Run again the steps of a branch, a provenance name or a recipe; or `sample` of those being reused."""
         request = pb.VerifyRequest(sample=sample)
         chosen = None if subject is None else recipe_or_target(subject)
+        if chosen == "":
+            raise InvalidInput("the subject is empty")
         if isinstance(chosen, str):
             request.target = chosen
         elif chosen is not None:

@@ -11,7 +11,7 @@ from trajcache.client import results
 from trajcache.client.forking import label_text
 from trajcache.client.host_files import pieces_of, replacing, write_pieces
 from trajcache.client.importing import OnProgress, import_request, run_import
-from trajcache.client.options import Target, Word, encoded, target_text
+from trajcache.client.options import Target, Word, encoded, named_path, target_text
 from trajcache.client.results import Change, FileInfo, Imported, Result
 from trajcache.connection import Connection
 from trajcache.errors import InvalidInput
@@ -96,7 +96,7 @@ class FileCalls:
 
     def get(self, target: Target, source: Word, destination: Word) -> list[bytes]:
         """Copy a file or folder to exactly that path on this machine. Returns the special files left out."""
-        return write_pieces(self._pieces(target, source, None, False), os.fsencode(destination))
+        return write_pieces(self._pieces(target, source, None, False), named_path(destination))
 
     def read_chunks(self, target: Target, path: Word) -> Iterator[bytes]:
         """A file's contents, piece by piece."""

@@ -1,12 +1,13 @@
 """This machine's files, on their way to or from a state."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from trajcache.client.options import Word
+from trajcache.client.options import Word, named_path
 from trajcache.errors import InvalidInput
 from trajcache.v1 import trajcache_pb2 as pb
 from trajcache.wire import PIECE_BYTES
@@ -14,6 +15,7 @@ from trajcache.wire import PIECE_BYTES
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # O_PATH opens a folder that may be entered but not listed. macOS lacks it.
 _PASSAGE = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+_STREAMS = {b"/dev/stdout": 1, b"/dev/stderr": 2}
 
 
 @contextmanager
@@ -39,12 +41,19 @@ def _draft(name: bytes, folder: int | None = None) -> Iterator[bytes]:
         raise
 
 
+def _descriptor_named(path: bytes) -> int | None:
+    numbered = re.fullmatch(rb"/(?:dev|proc/self)/fd/(\d{1,9})", path)
+    return int(numbered[1]) if numbered else _STREAMS.get(path)
+
+
 @contextmanager
 def replacing(path: Word) -> Iterator[BinaryIO]:
     """Write a file that the user named, so that a failure leaves what was there. A device or a pipe is written to."""
     with naming_errors(path):
-        if os.path.exists(path) and not os.path.isfile(path):
-            with open(path, "wb") as file:
+        # Behind /dev/stdout may be a file that the shell appends to, which must be neither replaced nor emptied.
+        descriptor = _descriptor_named(named_path(path))
+        if descriptor is not None or (os.path.exists(path) and not os.path.isfile(path)):
+            with open(path if descriptor is None else os.dup(descriptor), "wb") as file:
                 yield file
             return
         with _draft(os.path.realpath(os.fsencode(path))) as draft, open(draft, "xb") as file:

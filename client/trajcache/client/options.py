@@ -77,8 +77,16 @@ def encoded(word: Word) -> bytes:
     return word.encode("utf-8", "surrogateescape") if isinstance(word, str) else os.fsencode(word)
 
 
+def named_path(path: Word) -> bytes:
+    """An empty one, as from a variable that is not set, must not stand for the working directory."""
+    if not (raw := os.fsencode(path)):
+        raise InvalidInput("the path is empty; the working directory is .")
+    return raw
+
+
 def host_path(path: Word) -> bytes:
-    return os.path.join(os.getcwdb(), raw) if (raw := os.fsencode(path))[:1] != b"/" else raw
+    raw = named_path(path)
+    return raw if raw.startswith(b"/") else os.path.join(os.getcwdb(), raw)
 
 
 def secret_values(secrets: Secrets) -> dict[str, bytes]:

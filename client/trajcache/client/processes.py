@@ -2,7 +2,7 @@
 
 import signal as signals
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from queue import SimpleQueue
 from typing import Self, Unpack
@@ -44,9 +44,7 @@ class Process:
         self._step: results.Result | None = None
         self._requests: SimpleQueue[pb.StartRequest | None] = SimpleQueue()
         self._requests.put(pb.StartRequest(start=start))
-        responses = connection.upload(
-            "ProcessService/Start", iter(self._requests.get, None), pb.StartResponse
-        )
+        responses = connection.upload("ProcessService/Start", self._outgoing(), pb.StartResponse)
         self._reader = threading.Thread(target=self._receive, args=(responses,), daemon=True)
         self._reader.start()
         try:
@@ -71,6 +69,10 @@ class Process:
         raw = encoded(data)
         for start in range(0, len(raw), wire.PIECE_BYTES):
             self._send(pb.StartRequest(input=raw[start : start + wire.PIECE_BYTES]))
+
+    def drain(self) -> None:
+        """Wait until what was written has left this process, so that a long input does not pile up in memory."""
+        self._wait_for(self._requests.empty, None)
 
     def end_input(self) -> None:
         """Close its standard input, or on a terminal type Ctrl-D."""
@@ -135,6 +137,12 @@ class Process:
     def _send(self, request: pb.StartRequest) -> None:
         if not self._is_over:
             self._requests.put(request)
+
+    def _outgoing(self) -> Iterator[pb.StartRequest]:
+        for request in iter(self._requests.get, None):
+            with self._changed:
+                self._changed.notify_all()
+            yield request
 
     def _stream(self, stream: Stream) -> bytearray:
         if self._on_output:
