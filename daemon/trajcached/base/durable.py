@@ -1,6 +1,7 @@
 """Files that survive a power cut."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 
@@ -13,9 +14,9 @@ def sync_folder(folder: Path) -> None:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """All or nothing."""
+    """All or nothing. Only its owner may read it."""
     draft = path.with_suffix(".new")
-    with draft.open("wb") as file:
+    with open(draft, "wb", opener=partial(os.open, mode=0o600)) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

@@ -148,13 +148,10 @@ class Machine:
             for folder in WORKSPACE_FOLDERS:
                 Path(scratch, "root", os.fsdecode(folder)).mkdir(parents=True)
             try:
-                sandboxes = Sandboxes(Path(scratch, "sandboxes"))
-                try:
+                with closing(Sandboxes(Path(scratch, "sandboxes"))) as sandboxes:
                     sandbox = sandboxes.open(Path(scratch, "root"), "workspace")
                     code = sandbox.run(Command([b"true"]), lambda *_: None).exit_code
                     sandbox.close()
-                finally:
-                    sandboxes.close()
             except (TrajCacheError, OSError) as error:
                 return Finding(name, "fail", str(error), fix)
         return Finding(name, "fail", f"`true` exited with {code}", fix) if code else Finding(name, "pass")

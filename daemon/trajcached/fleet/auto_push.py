@@ -104,9 +104,7 @@ class AutoPush:
                     "pushing %d files from /tmp and the home folder of a workspace: %s", len(paths), shown
                 )
             if time.monotonic() > self._upload_ends:
-                self._upload, self._upload_ends = (
-                    Upload(db.store, self._remote),
-                    time.monotonic() + _UPLOAD_SECONDS,
-                )
+                self._upload = Upload(db.store, self._remote)
+                self._upload_ends = time.monotonic() + _UPLOAD_SECONDS
             self._publisher.send(push_set, self._upload)
         self._consultation().compare(list(push_set.steps), list(push_set.names))

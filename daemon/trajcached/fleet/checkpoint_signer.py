@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from trajcached.fleet.keys import PREFIX, Keys, key_of
+from trajcached.fleet.keys import Keys, has_signed, key_of
 
 
 class CheckpointSigner:
@@ -15,15 +15,6 @@ class CheckpointSigner:
         return self._keys.public, self._keys.private.sign(digest)
 
     def objection(self, digest: bytes, signer: str, signature: bytes) -> str:
-        from cryptography.exceptions import InvalidSignature
-        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-
         if signer != self._keys.public and signer not in self._accepted:
             return f"it was made by the store {signer[:80]!r}, which is not in the setting `checkpoint_keys`"
-        try:
-            Ed25519PublicKey.from_public_bytes(bytes.fromhex(signer.removeprefix(PREFIX))).verify(
-                signature, digest
-            )
-        except InvalidSignature:
-            return "its signature is wrong"
-        return ""
+        return "" if has_signed(signer, digest, signature) else "its signature is wrong"

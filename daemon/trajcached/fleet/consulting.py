@@ -180,10 +180,8 @@ class Consultation:
                 )
                 receipts: dict[str, Execution] = {}
                 for signer, statement in ordered:
-                    if (statement.evidence.parent, statement.action.digest()) != (
-                        evidence.parent,
-                        evidence.action_digest,
-                    ):
+                    step = statement.evidence.parent, statement.action.digest()
+                    if step != (evidence.parent, evidence.action_digest):
                         raise Damaged(
                             f"{store_text(signer)} has signed another step under the key {key.hex()[:12]}"
                         )
@@ -191,28 +189,17 @@ class Consultation:
                 if evidence == known:
                     return
                 was = db.index.known(key)
-                self._save(change, key, evidence, first, receipts)
+                change.put(db.index.evidence, key, evidence)
+                change.put(db.index.actions, evidence.action_digest, first.action)
+                for receipt in receipts.values():
+                    db.index.keep_receipt(change, receipt)
+                change.afterwards(db.index.doubt)
         self.changed = True
         now = db.index.known(key)
         if now and now.divergence and not (was and was.divergence):
             with db.ledger.change() as change:
-                step, report = comparison.summary(first.action), now.divergence[0]
-                db.events.emit(change, "diverged", step=step, parent=now.parent, report=report)
-
-    def _save(
-        self,
-        change: Change,
-        key: bytes,
-        evidence: Evidence,
-        statement: StepStatement,
-        receipts: dict[str, Execution],
-    ) -> None:
-        index = self._db.index
-        change.put(index.evidence, key, evidence)
-        change.put(index.actions, evidence.action_digest, statement.action)
-        for receipt in receipts.values():
-            index.keep_receipt(change, receipt)
-        change.afterwards(index.doubt)
+                summary, report = comparison.summary(first.action), now.divergence[0]
+                db.events.emit(change, "diverged", step=summary, parent=now.parent, report=report)
 
     def _with_statement(
         self, evidence: Evidence, signer: str, statement: StepStatement, receipts: dict[str, Execution]

@@ -48,10 +48,8 @@ class Contents:
 
     def fetch(self, key: bytes) -> None:
         """Bring one object in, with the chunks that follow it. Gives up within a bounded time."""
-        places, damage = (
-            sorted(self._locations.places(key), key=lambda place: self.is_shunned(place[0])),
-            None,
-        )
+        places = sorted(self._locations.places(key), key=lambda place: self.is_shunned(place[0]))
+        damage = None
         # Once more, in case the bytes were spoilt on the way.
         for name, frame in places + places[:1]:
             try:

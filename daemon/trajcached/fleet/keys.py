@@ -1,6 +1,5 @@
 """This store's signing key, and the keys whose signatures it accepts."""
 
-import os
 import re
 import threading
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ from msgspec import Struct
 
 from trajcache.errors import Damaged, InvalidInput, NotFound
 from trajcache.names import StateId
+from trajcached.base.durable import replace_file
 from trajcached.cache.database import Database
 from trajcached.tables.ledger import Table
 
@@ -37,6 +37,17 @@ def key_of(text: str) -> str:
 
 def public_text(private: "Ed25519PrivateKey") -> str:
     return PREFIX + private.public_key().public_bytes_raw().hex()
+
+
+def has_signed(key: str, data: bytes, signature: bytes) -> bool:
+    from cryptography.exceptions import InvalidSignature
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+    try:
+        Ed25519PublicKey.from_public_bytes(bytes.fromhex(key.removeprefix(PREFIX))).verify(signature, data)
+    except InvalidSignature:
+        return False
+    return True
 
 
 class Keys:
@@ -97,12 +108,10 @@ class Keys:
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
         if not self._path.exists():
-            new, draft = Ed25519PrivateKey.generate(), self._path.with_suffix(".new")
-            with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(new.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.rename(self._path)
+            new = Ed25519PrivateKey.generate()
+            replace_file(
+                self._path, new.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption())
+            )
         try:
             key = pem.load_pem_private_key(self._path.read_bytes(), password=None)
         except (ValueError, TypeError, UnsupportedAlgorithm):

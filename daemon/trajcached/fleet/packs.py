@@ -5,9 +5,10 @@ can be read and checked alone. Frames of trees, file indexes and link tables com
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate
+from typing import TypeVar
 
 import msgspec
 import zstandard
@@ -17,6 +18,8 @@ from trajcache.errors import Damaged
 from trajcache.hashing import Domain, encode
 from trajcache.names import Name
 from trajfs.objects import KEY_BYTES, Kind
+
+T = TypeVar("T")
 
 FRAME_BYTES = 256 << 10
 PACK_BYTES = 16 << 20
@@ -80,14 +83,14 @@ class PackIndex(Struct, frozen=True, array_like=True, dict=True):
 decode_index = msgspec.msgpack.Decoder(PackIndex).decode
 
 
-def grouped(objects: Iterable[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes, bytes]]]:
-    """Keys and their objects, a frame's worth at a time."""
-    group: list[tuple[bytes, bytes]] = []
+def grouped(items: Iterable[T], size_of: Callable[[T], int], full: int) -> Iterator[list[T]]:
+    """Runs of neighbours, each of which ends once its size has reached `full`."""
+    group: list[T] = []
     size = 0
-    for pair in objects:
-        group.append(pair)
-        size += len(pair[1]) + KEY_BYTES
-        if size >= FRAME_BYTES:
+    for item in items:
+        group.append(item)
+        size += size_of(item)
+        if size >= full:
             yield group
             group, size = [], 0
     if group:

@@ -7,8 +7,7 @@ import re
 from typing import ClassVar, Generic, Literal, TypeVar
 
 import msgspec
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import Struct, field
 
 from trajcache.actions import Action
@@ -19,7 +18,7 @@ from trajcache.names import ProvenanceName, StateId
 from trajcached.cache.adoption import Candidate
 from trajcached.cache.derivations import NameRecord
 from trajcached.cache.reuse import Evidence, Variant
-from trajcached.fleet.keys import PREFIX, public_text
+from trajcached.fleet.keys import has_signed, public_text
 from trajcached.fleet.packs import PackName
 from trajfs.objects import Blob
 
@@ -161,8 +160,8 @@ def unseal(data: bytes, signer: str, subject: str, kind: type[C]) -> C:
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
         [signature] = envelope.signatures
-        public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(signer.removeprefix(PREFIX)))
-        public.verify(signature.sig, _signed_bytes(envelope.payload, envelope.payload_type))
+        if not has_signed(signer, _signed_bytes(envelope.payload, envelope.payload_type), signature.sig):
+            raise Damaged(f"{where} was not signed by that key")
         shape = _InToto[kind]  # type: ignore[valid-type]
         in_toto = msgspec.json.decode(envelope.payload, type=shape, dec_hook=lambda name, text: name(text))
         statement: C = in_toto.predicate
@@ -171,8 +170,6 @@ def unseal(data: bytes, signer: str, subject: str, kind: type[C]) -> C:
         types = envelope.payload_type, in_toto.predicate_type
         if types != (_PAYLOAD_TYPE, _predicate_type(kind.kind)) or not statement.is_coherent:
             raise ValueError
-    except InvalidSignature:
-        raise Damaged(f"{where} was not signed by that key") from None
     except (ValueError, InvalidInput, OverflowError, RecursionError):
         raise Damaged(f"{where} is malformed") from None
     if in_toto.subject != _subjects(subject, statement):

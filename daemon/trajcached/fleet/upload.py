@@ -14,7 +14,7 @@ from trajcached.fleet import packs
 from trajcached.fleet.packs import Frame, PackName
 from trajcached.fleet.remote_packs import RemotePacks
 from trajfs import reach
-from trajfs.objects import Kind
+from trajfs.objects import KEY_BYTES, Kind
 from trajfs.reach import Ref
 from trajfs.state import State
 from trajfs.store import Store
@@ -53,13 +53,8 @@ class Upload:
         progress: Callable[[int], None] = lambda _: None,
         again: bool = False,
     ) -> None:
-        self._store, self._remote, self._locations, self._progress = (
-            store,
-            remote,
-            remote.locations,
-            progress,
-        )
-        self._again = again
+        self._store, self._remote, self._locations = store, remote, remote.locations
+        self._progress, self._again = progress, again
         self._sound: set[PackName] = set()
         self._unsound: set[PackName] = set()
         self._surveyed = again
@@ -163,7 +158,7 @@ class Upload:
         heads: dict[PackName, bytes] = {}
         packers = ThreadPoolExecutor(_PACKERS, "packer")
         try:
-            runs = () if is_small else _runs(unsent.chunks)
+            runs = () if is_small else packs.grouped(unsent.chunks, lambda ref: ref.span, _RUN_BYTES)
             sending = [packers.submit(self._send_chunks, run, heads) for run in runs]
             metadata = list(self._frames(unsent.metadata))
             for future in as_completed(sending):
@@ -183,10 +178,10 @@ class Upload:
         self._sent_bytes += size
         self._progress(self._sent_bytes)
 
-    def _send_chunks(self, keys: list[bytes], heads: dict[PackName, bytes]) -> int:
+    def _send_chunks(self, chunks: list[Ref], heads: dict[PackName, bytes]) -> int:
         frames: list[Frame] = []
         size = sent = 0
-        for frame in self._frames(keys):
+        for frame in self._frames(ref.key for ref in chunks):
             if size > 3 * packs.PACK_BYTES // 2:
                 sent += self._put((), [], frames, heads)
                 frames, size = [], 0
@@ -194,8 +189,9 @@ class Upload:
             size += len(frame.data)
         return sent + self._put((), [], frames, heads)
 
-    def _frames(self, keys: list[bytes]) -> Iterator[Frame]:
-        for group in packs.grouped((key, self._read(key)) for key in keys):
+    def _frames(self, keys: Iterable[bytes]) -> Iterator[Frame]:
+        objects = ((key, self._read(key)) for key in keys)
+        for group in packs.grouped(objects, lambda pair: len(pair[1]) + KEY_BYTES, packs.FRAME_BYTES):
             self._remote.check_open()
             yield packs.make_frame(group)
 
@@ -210,15 +206,3 @@ class Upload:
 
     def _read(self, key: bytes) -> bytes:
         return self._store.get(Kind(key[:1]), key[1:])
-
-
-def _runs(chunks: list[Ref]) -> Iterator[list[bytes]]:
-    run: list[bytes] = []
-    size = 0
-    for ref in chunks:
-        if size >= _RUN_BYTES:
-            yield run
-            run, size = [], 0
-        run.append(ref.key)
-        size += ref.span
-    yield run

@@ -26,9 +26,8 @@ def describe_host(fingerprint: Mapping[str, str], given: Mapping[str, str]) -> d
                 f"and a value of up to {_MOST_CHARACTERS} characters"
             )
     parts = {name: fingerprint[name] for name in _FROM_FINGERPRINT}
-    parts |= {"page_size": str(os.sysconf("SC_PAGE_SIZE"))} | {
-        name: value.strip() for name, value in given.items()
-    }
+    parts["page_size"] = str(os.sysconf("SC_PAGE_SIZE"))
+    parts |= {name: value.strip() for name, value in given.items()}
     parts["cpu_features"] = " ".join(sorted(set(parts["cpu_features"].lower().replace(",", " ").split())))
     if parts["kernel"] and not _version(parts["kernel"]):
         raise InvalidInput(f"the kernel {parts['kernel'][:40]!r} is not a version such as 6.8")

@@ -152,10 +152,8 @@ class RecordBook:
         marks = []
         if supersedes:
             old = self.check_replaceable(branch, str(body.__struct_config__.tag), supersedes)
-            if isinstance(body, Decision) and (old.step, _is_proposal(old.body)) != (
-                step,
-                _is_proposal(body),
-            ):
+            is_like = old.step == step and _is_proposal(old.body) == _is_proposal(body)
+            if isinstance(body, Decision) and not is_like:
                 raise InvalidInput(f"{supersedes} is about step {old.step}, or is another sort of decision")
             marks.append(_mark(branch, b"corrects", supersedes))
         for caused in range(step, step + _steps_caused(body)):

@@ -1,6 +1,7 @@
 """Checks every object, state and record, and on request makes the damaged ones misses."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from trajcache.errors import Damaged
 from trajcache.names import StateId
+from trajcached.cache.reuse import Variant
 from trajcached.space.holdings import Holdings
 from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
@@ -92,7 +94,7 @@ class Fsck:
                 if fault := contents.fault(reach.of_state(state)):
                     self._report(Problem("state", state_id, fault, repaired=True))
                 elif self._repair:
-                    self._fix(lambda change, state=state: graph.add(change, state, "step"))  # type: ignore[misc]
+                    self._fix(partial(graph.add, state=state, origin="step"))
 
     def _forgetting(self, key: bytes, fault: str) -> Fix:
         """Without its directories, a state can be neither rebuilt nor adopted."""
@@ -128,11 +130,9 @@ class Fsck:
         db, losses = self._db, self._notes.losses
         graph, index = db.graph, db.index
 
-        def is_servable(variant: Any) -> bool:
-            return (
-                variant.execution_id.encode() in index.executions
-                and variant.execution_id.encode() not in losses
-            )
+        def is_servable(variant: Variant) -> bool:
+            receipt = variant.execution_id.encode()
+            return receipt in index.executions and receipt not in losses
 
         for key, evidence in self._rows(index.evidence, pace):
             if not all(map(is_servable, evidence.variants)):
@@ -153,12 +153,8 @@ class Fsck:
             if state.raw not in graph.states:
                 twins = [StateId.from_raw(twin) for twin, _ in graph.states.scan(key)]
                 table = graph.first_by_content
-                self._bad_row(
-                    table,
-                    key,
-                    "its state is gone",
-                    _putting(table, key, twins[0]) if twins else _deleting(table, key),
-                )
+                mend = _putting(table, key, twins[0]) if twins else _deleting(table, key)
+                self._bad_row(table, key, "its state is gone", mend)
         for table in (graph.tags, graph.pins):
             for key, state in self._rows(table, pace):
                 self._check_held(state, f"the tag {key.decode()}" if table is graph.tags else "a pin")
@@ -174,11 +170,7 @@ class Fsck:
             ):
                 cause = f"its receipt or action is missing; remove branch {row.step.branch}"
                 self._bad_row(db.branches.steps, key, cause, None)
-        others: list[Table[Any]] = [
-            db.derivations.names,
-            db.branches.cohorts,
-            db.adoption.candidates,
-        ]
+        others: list[Table[Any]] = [db.derivations.names, db.branches.cohorts, db.adoption.candidates]
         for other in others:
             for _ in self._rows(other, pace):
                 pass

@@ -152,11 +152,8 @@ class EvictionPlan:
     def _outputs(self, key: bytes) -> list[Ref]:
         index = self._db.index
         evidence = index.evidence.get(key) if key else None
-        runs = (
-            (index.executions.get(variant.execution_id.encode()) for variant in evidence.variants)
-            if evidence
-            else ()
-        )
+        variants = evidence.variants if evidence else ()
+        runs = (index.executions.get(variant.execution_id.encode()) for variant in variants)
         return [ref for run in runs if run for ref in output_refs(run)]
 
     def _state(self, node: StateNode) -> State:

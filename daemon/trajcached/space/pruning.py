@@ -1,7 +1,7 @@
 """Deletes the ledger's rows, those that refer before those that are referred to. Any prefix of this is sound."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -9,7 +9,6 @@ from trajcache.hashing import Domain
 from trajcache.history import Execution
 from trajcache.names import BranchId, StateId
 from trajcached.base import clock
-from trajcached.cache.adoption import Candidate
 from trajcached.cache.derivations import NameRecord
 from trajcached.cache.reuse import Evidence
 from trajcached.space.barrier import Barrier
@@ -37,10 +36,10 @@ class Pruning:
 
     def run(self, unwanted: set[bytes]) -> None:
         db = self._db
-        self._rewrite(self._notes.losses, self._loss_if_current)
+        self._sift(self._notes.losses, self._is_still_lost)
         self._prune_states()
-        self._rewrite(db.derivations.names, self._name_if_useful)
-        self._rewrite(db.derivations.heard, self._heard_if_useful)
+        self._sift(db.derivations.names, self._is_useful_name)
+        self._sift(db.derivations.heard, self._is_useful_hearsay)
         self._rewrite(db.index.evidence, lambda key, row: self._evidence_if_useful(key, row, unwanted))
         for _, evidence in self._pace(db.index.evidence.scan()):
             self._actions.add(evidence.action_digest)
@@ -49,24 +48,22 @@ class Pruning:
         for _, row in self._pace(db.branches.steps.scan()):
             self._actions.add(row.action_digest)
             self._receipts.add(_spread(row.step.execution_id.encode()))
-        self._rewrite(db.index.executions, self._receipt_if_needed)
+        self._sift(db.index.executions, self._is_needed_receipt)
+        self._sift(db.index.actions, lambda key, _: key in self._actions or key in self._barrier.actions)
+        self._sift_within(db.index.commands, lambda digest: digest in db.index.actions)
+        self._sift_within(db.adoption.candidates, lambda each: each.state.raw in self._states)
+        self._sift(self._notes.last_used, lambda key, _: key in self._states)
+        self._sift(self._notes.removed_states, lambda key, _: key in self._states)
+        self._sift(db.ledger.table("references", StateId), lambda _, state: state.raw in self._states)
+        self._sift(db.graph.referrers.by_state, lambda key, _: self._still_refers(key))
+        self._sift(db.graph.referrers.forks, lambda key, _: key[COHORT_BYTES:] in db.branches.cohorts)
+
+    def _sift(self, table: Table[V], stays: Callable[[bytes, V], bool]) -> None:
+        self._rewrite(table, lambda key, row: row if stays(key, row) else None)
+
+    def _sift_within(self, table: Table[tuple[V, ...]], stays: Callable[[V], bool]) -> None:
         self._rewrite(
-            db.index.actions,
-            lambda key, row: row if key in self._actions or key in self._barrier.actions else None,
-        )
-        self._rewrite(
-            db.index.commands, lambda _, row: tuple(each for each in row if each in db.index.actions) or None
-        )
-        self._rewrite(db.adoption.candidates, self._candidates_left)
-        by_state: list[Table[Any]] = [self._notes.last_used, self._notes.removed_states]
-        for table in by_state:
-            self._rewrite(table, lambda key, row: row if key in self._states else None)
-        references: Table[StateId] = db.ledger.table("references", StateId)
-        self._rewrite(references, lambda _, state: state if state.raw in self._states else None)
-        referrers = db.graph.referrers
-        self._rewrite(referrers.by_state, lambda key, row: row if self._still_refers(key) else None)
-        self._rewrite(
-            referrers.forks, lambda key, row: row if key[COHORT_BYTES:] in db.branches.cohorts else None
+            table, lambda _, row: row if all(map(stays, row)) else tuple(filter(stays, row)) or None
         )
 
     def _rewrite(self, table: Table[V], revise: Callable[[bytes, V], V | None]) -> None:
@@ -110,11 +107,8 @@ class Pruning:
                 self._needed_steps.add(node.step_key)
 
     def _evict_or_delete(self, change: Change, node: StateNode, successors: dict[bytes, bytes]) -> None:
-        barrier, firsts, state_id = (
-            self._barrier,
-            self._db.graph.first_by_content,
-            StateId.from_raw(node.key),
-        )
+        barrier, firsts = self._barrier, self._db.graph.first_by_content
+        state_id = StateId.from_raw(node.key)
         # A run of its step since the survey may have diverged.
         was_run = node.fate is Fate.EVICT and node.step_key in barrier.evidence
         if node.key in barrier.states or state_id in barrier.held or was_run:
@@ -133,18 +127,18 @@ class Pruning:
                 else:
                     change.delete(firsts, content)
 
-    def _name_if_useful(self, _: bytes, record: NameRecord) -> NameRecord | None:
+    def _is_useful_name(self, _: bytes, record: NameRecord) -> bool:
         kept = tuple(each for each in record.derivations if each.state.raw in self._states)
         for derivation in kept:
             for link in derivation.links:
                 self._needed_steps.add(link.key)
         # A chain whose state has gone is never served, but it may still contradict one that is.
-        return record if kept or record.conflict else None
+        return bool(kept or record.conflict)
 
-    def _heard_if_useful(self, key: bytes, said: dict[str, NameRecord]) -> dict[str, NameRecord] | None:
+    def _is_useful_hearsay(self, key: bytes, said: dict[str, NameRecord]) -> bool:
         # One store's chain may contradict another's, so they go together or not at all.
-        left = [self._name_if_useful(key, record) for record in said.values()]
-        return said if any(left) else None
+        useful = [self._is_useful_name(key, record) for record in said.values()]
+        return any(useful)
 
     def _evidence_if_useful(self, key: bytes, evidence: Evidence, unwanted: set[bytes]) -> Evidence | None:
         if key in self._needed_steps or key in self._barrier.evidence:
@@ -161,14 +155,10 @@ class Pruning:
             return replace(evidence, variants=()) if evidence.variants else evidence
         return None
 
-    def _receipt_if_needed(self, key: bytes, run: Execution) -> Execution | None:
+    def _is_needed_receipt(self, key: bytes, run: Execution) -> bool:
         is_new = abs(clock.now_ns() - run.started_ns - run.duration_ns) < RECEIPT_GRACE_NS
         is_named = _spread(key) in self._receipts or key in self._barrier.receipts
-        return run if is_named or is_new or self._notes.is_being_served(run.id) else None
-
-    def _candidates_left(self, _: bytes, known: tuple[Candidate, ...]) -> tuple[Candidate, ...] | None:
-        kept = tuple(each for each in known if each.state.raw in self._states)
-        return known if kept == known else kept or None
+        return is_named or is_new or self._notes.is_being_served(run.id)
 
     def _still_refers(self, row_key: bytes) -> bool:
         stamp, kind, key = Referrers.parse(row_key)
@@ -184,10 +174,10 @@ class Pruning:
             case Referrer.BRANCH:
                 return self._db.branches.find(BranchId.from_raw(key)) is not None
 
-    def _loss_if_current(self, key: bytes, cause: str) -> str | None:
+    def _is_still_lost(self, key: bytes, _: str) -> bool:
         if record := self._states.get(key):
-            return cause if record.evicted else None
-        return cause if key in self._survey.dangling or key in self._db.index.executions else None
+            return record.evicted
+        return key in self._survey.dangling or key in self._db.index.executions
 
 
 def _loses_something(node: StateNode) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import trio
 
+from trajcached.base.disk import Disk
 from trajcached.base.waiting import in_thread
 
 _START_BYTES = 8 << 20
@@ -22,14 +23,14 @@ class Reserve:
         """A running daemon keeps the second half, since whatever filled the disk may take the first."""
         kept = 0 if to_start else _START_BYTES
         with suppress(OSError), open(self._path, "r+b") as file:
-            if self._free_bytes() < _RESERVE_BYTES and file.seek(0, os.SEEK_END) > kept:
+            if Disk.of(self._path.parent).free < _RESERVE_BYTES and file.seek(0, os.SEEK_END) > kept:
                 file.truncate(kept)
                 # ext4 counts the blocks as free only once its journal has the change.
                 os.fsync(file.fileno())
 
     def refill(self) -> None:
         with suppress(OSError), open(self._path, "ab") as file:
-            room = file.tell() + self._free_bytes()
+            room = file.tell() + Disk.of(self._path.parent).free
             size = (
                 _RESERVE_BYTES if room >= 2 * _RESERVE_BYTES else min(_START_BYTES, room - _LEFT_FREE_BYTES)
             )
@@ -40,7 +41,3 @@ class Reserve:
         while True:
             await trio.sleep(_CHECK_SECONDS)
             await in_thread(lambda _: self.refill())
-
-    def _free_bytes(self) -> int:
-        disk = os.statvfs(self._path.parent)
-        return disk.f_bavail * disk.f_frsize

@@ -218,11 +218,7 @@ class Retention:
             return db.branches.find(BranchId.from_raw(key)) is None
 
         def orphans() -> Iterator[tuple[Table[Any], bytes]]:
-            tables: list[Table[Any]] = [
-                db.branches.steps,
-                db.branches.tried,
-                self._notes.removed_branches,
-            ]
+            tables: list[Table[Any]] = [db.branches.steps, db.branches.tried, self._notes.removed_branches]
             for table in tables:
                 keys = (key for key, _ in self._pace(db.ledger.scan(table.name, b"", b"")))
                 for owner, owned in groupby(keys, itemgetter(slice(_BRANCH_KEY_BYTES))):

@@ -143,11 +143,6 @@ class Ledger:
     def change(self) -> Change:
         return Change(self)
 
-    def count(self, table: Table[Any]) -> int:
-        """The number of rows at the last flush."""
-        with self._store.env.begin() as txn:
-            return txn.stat(self._store.table(table.name))["entries"]
-
     def read(self, where: tuple[str, bytes]) -> bytes | None:
         # In the order in which a flush moves a write along, so that one on its way is never missed.
         pending = self._pending
