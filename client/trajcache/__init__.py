@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from trajcache.client.aio import AsyncClient as AsyncClient
     from trajcache.client.aio import AsyncMount as AsyncMount
     from trajcache.client.blocking import Client as Client
-    from trajcache.client.handles import Branch as Branch
-    from trajcache.client.handles import Branches as Branches
-    from trajcache.client.handles import Mount as Mount
+    from trajcache.client.branches import Branch as Branch
+    from trajcache.client.branches import Branches as Branches
+    from trajcache.client.mounts import Mount as Mount
     from trajcache.client.options import StepOptions as StepOptions
     from trajcache.client.options import Target as Target
     from trajcache.client.results import Lookup as Lookup
@@ -41,7 +41,8 @@ _NAMES = {
     "client.aio": "AsyncBranch AsyncClient AsyncMount",
     "client.blocking": "Client",
     "errors": "Damaged Forbidden InvalidInput LimitExceeded NotFound Refused TrajCacheError Unavailable",
-    "client.handles": "Branch Branches Mount",
+    "client.branches": "Branch Branches",
+    "client.mounts": "Mount",
     "names": "BranchId ContentName ProvenanceName StateId",
     "client.options": "StepOptions Target",
     "recipe": "Recipe",

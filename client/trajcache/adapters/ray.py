@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trajcache.client.blocking import Client
-from trajcache.client.handles import Branch
+from trajcache.client.branches import Branch
 from trajcache.client.results import Realized
 from trajcache.endpoint.locations import default_store
 from trajcache.errors import InvalidInput, TrajCacheError

@@ -7,7 +7,7 @@ from trajcache.actions import Reuse
 from trajcache.cli.actions import action_options, is_step, read_action
 from trajcache.cli.frame import Session, command, complete_target
 from trajcache.client.forking import POLICIES
-from trajcache.client.handles import Mount
+from trajcache.client.mounts import Mount
 from trajcache.history import Ending
 from trajcache.text.documents import read_bytes
 

@@ -15,7 +15,7 @@ import click
 
 from trajcache.cli.actions import read_surroundings, surroundings_options
 from trajcache.cli.frame import Session, command, complete_target
-from trajcache.client.handles import Branch
+from trajcache.client.branches import Branch
 from trajcache.client.processes import Process, start_message
 from trajcache.errors import Refused, TrajCacheError
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self
 
 from trajcache.client.aio_processes import forwarding, starting
 from trajcache.client.blocking import Client
-from trajcache.client.handles import Branch, Branches, BranchHandle, Mount, MountHandle
+from trajcache.client.branches import Branch, Branches, BranchHandle
+from trajcache.client.mounts import Mount, MountHandle
 from trajcache.client.options import Target, Word
 from trajcache.client.threads import awaitable, clean_up, completion, iterable, workers
 from trajcache.client.threads import in_thread as in_thread

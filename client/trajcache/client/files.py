@@ -1,4 +1,4 @@
-"""The half of `Client` that moves files in and out of states."""
+"""The calls of `Client` that move files in and out of states."""
 
 import os
 import stat

@@ -1,23 +1,33 @@
-"""Handles on branches and mounts. The daemon holds their state, so any process may make one."""
+"""The calls of `Client` on branches, and the handles that they give.
 
-import os
+The daemon holds a branch's state, so any process may make a handle.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from trajcache.actions import Reuse
-from trajcache.client.forking import branch_id
-from trajcache.client.options import OnOutput, StartOptions, StepOptions, Word
-from trajcache.client.results import Committed, FileInfo, LogEntry, Result
-from trajcache.errors import TrajCacheError
+from trajcache.client import results
+from trajcache.client.forking import branch_id, branch_request, label_text
+from trajcache.client.options import (
+    OnOutput,
+    StartOptions,
+    StepOptions,
+    Target,
+    Word,
+    target_text,
+)
+from trajcache.client.results import FileInfo, LogEntry, Result
+from trajcache.client.steps import StepCalls
+from trajcache.errors import InvalidInput
 from trajcache.history import Owner
 from trajcache.names import BranchId, StateId
 from trajcache.v1 import trajcache_pb2 as pb
 
 if TYPE_CHECKING:
-    from trajcache.client.blocking import Client
     from trajcache.client.ports import Forward
     from trajcache.client.processes import Process
+
 
 B = TypeVar("B")
 
@@ -82,7 +92,7 @@ class BranchHandle:
 class Branch(BranchHandle):
     """One rollout. Steps that are sent at once run at once. Leaving a `with` block releases it."""
 
-    def __init__(self, client: "Client", id: str) -> None:
+    def __init__(self, client: "BranchCalls", id: str) -> None:
         self.client = client
         self.id = BranchId(id)
 
@@ -169,51 +179,75 @@ class Branch(BranchHandle):
         self.client.release(self.id)
 
 
-class MountHandle:
-    """Passes as a path. `state` is the one that was mounted, and `branch` is set if a branch was."""
+class BranchCalls(StepCalls):
+    def branch(
+        self,
+        target: Target,
+        n: int = 1,
+        *,
+        reuse: Reuse | None = None,
+        lifetime: float | None = None,
+        accept_inexact: bool = False,
+        files_only: bool = False,
+        checkpoints: bool = False,
+        job: str = "",
+        task: str = "",
+    ) -> Branches[Branch]:
+        """Start `n` rollouts, to be released after `lifetime` seconds. A branch passes its history on."""
+        request = branch_request(target_text(target), n, reuse, accept_inexact, lifetime)
+        request.job, request.task = label_text(job), label_text(task)
+        request.files_only, request.checkpoints = files_only, checkpoints
+        return Branches(self.connection.unary("Branch", request, pb.BranchResponse), self.attach)
 
-    def __init__(self, info: pb.MountInfo) -> None:
-        self.info = info
-        self.path = Path(os.fsdecode(info.host_path))
-        self.state = StateId(info.state)
-        self.branch = BranchId(info.branch) if info.branch else None
-        self.driver = info.driver
+    def attach(self, branch: Target) -> Branch:
+        """A handle on a branch that exists, given its whole id. Makes no call."""
+        return Branch(self, target_text(branch))
 
-    def __fspath__(self) -> str:
-        return str(self.path)
+    def forward(self, branch: Target, port: int, *, local_port: int = 0) -> "Forward":
+        """An address on this machine's loopback that leads to the branch's `port`."""
+        from trajcache.client.ports import Forward
 
-    def __str__(self) -> str:
-        return str(self.path)
+        info = self.describe(branch).branch
+        if info is None or info.released or "@" in target_text(branch):
+            raise InvalidInput(f"{target_text(branch)} is not a branch that is open, so it has no ports")
+        return Forward(self.connection, info.id, port, local_port)
 
-    def __truediv__(self, name: str | os.PathLike[str]) -> Path:
-        return self.path / name
+    def checkpoint(self, branch: Target) -> StateId:
+        """A state with the branch's files and its running processes. Branches that start there have both."""
+        request = pb.CheckpointRequest(target=target_text(branch))
+        return StateId(self.connection.unary("Checkpoint", request, pb.CheckpointResponse).state)
 
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.path}>"
+    def release(self, *branches: Target) -> None:
+        """End branches and their processes. They can be exported and forked for the retention period."""
+        request = pb.ReleaseRequest(branches=map(target_text, branches))
+        self.connection.unary("Release", request, pb.ReleaseResponse)
 
+    def describe(self, target: Target) -> results.Description:
+        request = pb.DescribeRequest(target=target_text(target))
+        return results.description_of(self.connection.unary("Describe", request, pb.DescribeResponse))
 
-class Mount(MountHandle):
-    def __init__(self, client: "Client", info: pb.MountInfo, discard: bool = False) -> None:
-        super().__init__(info)
-        self.client = client
-        self._discard = discard
-        self._unmounted = False
+    def log(self, branch: Target, *, output: bool = True, last: int = 0) -> list[results.LogEntry]:
+        """A branch's steps, oldest first, with those that it inherited; or only the `last` few.
 
-    def __enter__(self) -> Self:
-        return self
+        `output=False` skips what they printed.
+        """
+        if last < 0:
+            raise InvalidInput(f"last is {last}, and must not be negative")
+        request = pb.LogRequest(branch=target_text(branch), output=output, last=last)
+        responses = self.connection.stream("Log", request, pb.LogResponse)
+        entries = [entry for response in responses for entry in response.entries]
+        for entry in entries:
+            if entry.output_truncated:
+                entry.stdout, entry.stderr = self.output(entry.result.execution_id)
+        return [results.log_entry_of(entry) for entry in entries]
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        try:
-            if not self._unmounted:
-                self.unmount(discard=self._discard)
-        except TrajCacheError as refusal:
-            if error is None:
-                raise
-            error.add_note(f"{self.path} is still mounted: {refusal}")
+    def branches(self, *, job: str = "", task: str = "") -> list[results.BranchInfo]:
+        """The branches that have not been released, or all those of a job, a task or both."""
+        request = pb.ListBranchesRequest(job=label_text(job), task=label_text(task))
+        responses = self.connection.stream("ListBranches", request, pb.ListBranchesResponse)
+        return [results.branch_of(info) for response in responses for info in response.branches]
 
-    def commit(self, *, tag: str | None = None) -> Committed:
-        return self.client.commit(self.path, tag=tag)
-
-    def unmount(self, *, discard: bool = False) -> None:
-        self.client.unmount(self.path, discard=discard)
-        self._unmounted = True
+    def jobs(self) -> list[results.JobInfo]:
+        """The jobs that still have branches, by name."""
+        responses = self.connection.stream("ListJobs", pb.ListJobsRequest(), pb.ListJobsResponse)
+        return [results.copied(results.JobInfo, job) for response in responses for job in response.jobs]
