@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from trajcache.adapters.rollout import Rollout, as_text
-from trajcache.client.aio import in_thread
 from trajcache.client.options import ActionOptions
+from trajcache.client.threads import in_thread
 from trajcache.errors import Refused
 
 # Most entrypoints prepare something and then become the framework's command, which only waits. That is ended,

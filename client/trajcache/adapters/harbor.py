@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import stat
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -27,9 +26,9 @@ from trajcache.adapters.entrypoint import start_entrypoint
 from trajcache.adapters.harbor_recording import TrialRecording
 from trajcache.adapters.harbor_terminus import continue_conversation, with_recording_fit_for_checkpoints
 from trajcache.adapters.rollout import OWNERS, Phase, Rollout, Start, as_text
-from trajcache.client.aio import in_thread
 from trajcache.client.host_files import replacing
 from trajcache.client.options import ActionOptions
+from trajcache.client.threads import in_thread
 from trajcache.errors import InvalidInput, NotFound, Refused
 from trajcache.history import Owner
 from trajcache.images import Build, Builder
@@ -267,5 +266,5 @@ class Environment(BaseEnvironment):
 
     def _is_folder(self, path: str) -> bool:
         with suppress(NotFound):
-            return stat.S_ISDIR(self.rollout.client.stat(self.rollout.branch, path).mode)
+            return self.rollout.client.stat(self.rollout.branch, path).is_dir
         return path.endswith("/")

@@ -13,7 +13,7 @@ from harbor.trial.trial import Trial
 from trajcache import bundle
 from trajcache.adapters.recording import ModelCall, Recorder, calling_objects, chat_message, tokens
 from trajcache.adapters.rollout import Phase, Rollout
-from trajcache.client.aio import in_thread
+from trajcache.client.threads import in_thread
 from trajcache.errors import TrajCacheError
 from trajcache.history import Owner
 from trajcache.text.documents import parse, read_bytes

@@ -9,7 +9,7 @@ from harbor.models.trajectories import Step
 
 from trajcache.adapters.past_calls import calls_around_fork
 from trajcache.adapters.rollout import Rollout, as_text
-from trajcache.client.aio import in_thread
+from trajcache.client.threads import in_thread
 
 _RESTARTED = "The terminal has been restarted. Files are kept, and programs that were running have ended."
 _WHOLE_CAPTURE = b"tmux capture-pane -p -S - "

@@ -15,12 +15,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from trajcache import images
 from trajcache.actions import Reuse
-from trajcache.client.aio import in_thread
 from trajcache.client.blocking import Client
 from trajcache.client.forking import MOST_LABEL_BYTES
 from trajcache.client.options import ActionOptions
 from trajcache.client.realizing import load_recipe
 from trajcache.client.results import Description, Result
+from trajcache.client.threads import in_thread
 from trajcache.connection import CancelScope, current_scope
 from trajcache.errors import InvalidInput, NotFound, Refused
 from trajcache.history import Owner

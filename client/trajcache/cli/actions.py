@@ -35,7 +35,21 @@ def pairs(words: Iterable[str], shape: str, split: Any = str.partition) -> dict[
     return found
 
 
-_SURROUNDINGS = (
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def add(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return add
+
+
+job_options = together(
+    click.option("--job", default="", metavar="NAME", help="The rollouts of this job; see `trajctl jobs`."),
+    click.option("--task", default="", metavar="NAME", help="The rollouts of this task."),
+)
+# Those that also suit an interactive command, which passes them to `read_surroundings`.
+surroundings_options = together(
     click.option("--cwd", metavar="DIR", help="The working directory in the sandbox."),
     click.option("-e", "--env", metavar="K=V", multiple=True, help="Set a variable."),
     click.option("-u", "--unset", metavar="K", multiple=True, help="Unset a variable."),
@@ -53,11 +67,12 @@ _SURROUNDINGS = (
     click.option("--processes", type=int, metavar="N", help="Cap the number of processes."),
     click.option("--cpus", type=float, metavar="N", help="Cap CPU time, in cores, such as 1.5."),
 )
-_OPTIONS = (
+# The command takes them as `**action`, and passes that to `read_action`.
+action_options = together(
     click.argument("argv", nargs=-1, metavar="[-- ARGV...]"),
     click.option("--tool", metavar="NAME", help="Call a declared tool in place of ARGV."),
     click.option("--args", metavar="JSON", help="The tool's arguments, as an object."),
-    *_SURROUNDINGS,
+    surroundings_options,
     click.option(
         "--session", "shell_session", metavar="NAME", help="Run ARGV as shell text in this session."
     ),
@@ -72,20 +87,6 @@ _OPTIONS = (
 )
 
 
-def action_options(function: F) -> F:
-    """The command takes them as `**action`, and passes that to `read_action`."""
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
-
-
-def surroundings_options(function: F) -> F:
-    """Those that also suit an interactive command, which passes them to `read_surroundings`."""
-    for option in reversed(_SURROUNDINGS):
-        function = option(function)
-    return function
-
-
 def read_surroundings(options: dict[str, Any]) -> dict[str, Any]:
     env, unset = pairs(options["env"], "K=V"), options["unset"]
     if both := env.keys() & set(unset):
@@ -93,15 +94,6 @@ def read_surroundings(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "unset"} | {
         "env": env | dict.fromkeys(unset)
     }
-
-
-def job_options(function: F) -> F:
-    """`--job` and `--task`, for the commands that choose branches by them."""
-    job = click.option(
-        "--job", default="", metavar="NAME", help="The rollouts of this job; see `trajctl jobs`."
-    )
-    task = click.option("--task", default="", metavar="NAME", help="The rollouts of this task.")
-    return job(task(function))
 
 
 def is_step(action: dict[str, Any]) -> bool:

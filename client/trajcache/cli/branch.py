@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trajcache.cli.frame import Session, command, complete_target, duration_option
+from trajcache.cli.frame import Session, command, duration_option, target_argument
 from trajcache.client.forking import POLICIES, branch_id, branch_request, label_text, names_a_recipe
 from trajcache.v1 import trajcache_pb2 as pb
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @command()
-@click.argument("target", shell_complete=complete_target)
+@target_argument
 @click.argument("siblings", nargs=-1, metavar="[RECIPE]...", type=click.Path())
 @click.option("-n", "--count", type=int, metavar="N", help="How many branches. [default: 1]")
 @click.option("--reuse", type=click.Choice(POLICIES), help="The policy for the branches' steps.")

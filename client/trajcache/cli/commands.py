@@ -65,7 +65,7 @@ COMMANDS = {
         "compact": ("space", "Return free space to the filesystem"),
         "inspect": ("space", "Print a stored object or record"),
         "service": ("admin", "Install the systemd units"),
-        "doctor": ("doctor", "Check this machine, or a sandbox backend"),
+        "doctor": ("daemon", "Check this machine, or a sandbox backend"),
         "serve": ("daemon", "Run the daemon in the foreground"),
         "shutdown": ("daemon", "Stop the daemon"),
         "completion": ("completion", "Print the shell completion script"),

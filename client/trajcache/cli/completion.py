@@ -1,3 +1,5 @@
+"""trajctl completion."""
+
 import sys
 
 import click

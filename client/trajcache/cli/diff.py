@@ -6,25 +6,23 @@ from typing import Any
 
 import click
 
-from trajcache.cli.actions import F
+from trajcache.cli.actions import together
 from trajcache.cli.frame import Session, command, complete_target
 from trajcache.client.results import Change, LogEntry
 
 _MARKS = {"added": "A", "removed": "D", "modified": "M", "touched": "T"}
-
-
-def patch_options(function: F) -> F:
-    patch = click.option("-p", "--patch", is_flag=True, help="Print a patch that `git apply` takes.")
-    folder = click.option(
+patch_options = together(
+    click.option("-p", "--patch", is_flag=True, help="Print a patch that `git apply` takes."),
+    click.option(
         "--folder",
         default="",
         metavar="PATH",
         help="Patch this folder. [default: the repository that holds the working directory]",
-    )
-    exclude = click.option(
+    ),
+    click.option(
         "--exclude", metavar="GLOB", multiple=True, help="Leave this path or name out of the patch."
-    )
-    return patch(folder(exclude(function)))
+    ),
+)
 
 
 def change_line(change: Change) -> str:

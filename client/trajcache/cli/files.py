@@ -9,13 +9,11 @@ from typing import get_args
 import click
 
 from trajcache.cli.actions import job_options
-from trajcache.cli.frame import Session, command, complete_target
+from trajcache.cli.frame import Session, command, complete_target, target_argument
 from trajcache.client.files import ExportFormat
 from trajcache.client.results import FileInfo
 from trajcache.errors import NotFound
 from trajcache.text.display import size_text, time_text
-
-_target = click.argument("target", shell_complete=complete_target)
 
 
 def _split(session: Session, word: str) -> tuple[str, str] | None:
@@ -35,7 +33,7 @@ def _long_line(info: FileInfo) -> bytes:
 
 
 @command()
-@_target
+@target_argument
 @click.argument("path", required=False)
 @click.option("-l", "--long", is_flag=True, help="Show mode, owner, size and time.")
 @click.option("-R", "-r", "--recursive", is_flag=True, help="List everything below.")
@@ -57,7 +55,7 @@ def ls(session: Session, target: str, path: str | None, long: bool, recursive: b
 
 
 @command()
-@_target
+@target_argument
 @click.argument("paths", nargs=-1, metavar="PATH...")
 def cat(session: Session, target: str, paths: tuple[str, ...]) -> None:
     """Print files of TARGET. TARGET:PATH works too.

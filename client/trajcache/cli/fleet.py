@@ -7,18 +7,13 @@ import click
 from msgspec.structs import asdict
 
 from trajcache.cli.actions import pairs
-from trajcache.cli.frame import Session, command, complete_target, group
-from trajcache.client.services.fleet import Fleet, MemoryInfo, OnTransfer, Transfer
-from trajcache.text.display import shown, size_text
+from trajcache.cli.frame import Session, command, complete_target, group, target_argument
+from trajcache.client.services.fleet import OnTransfer, Transfer
+from trajcache.text.display import counted, shown, size_text
 
 _subject = click.argument("subject", metavar="RECIPE|TARGET", shell_complete=complete_target)
-_target = click.argument("target", shell_complete=complete_target)
 _base = click.option("--base", metavar="TARGET", help="Use this in place of the recipe's base.")
 _host = click.option("--host", metavar="NAME=VALUE", multiple=True, help="What the restoring host has.")
-
-
-def _fleet(session: Session) -> Fleet:
-    return Fleet(session.connection)
 
 
 def _counting(update: Callable[..., None]) -> OnTransfer:
@@ -26,7 +21,7 @@ def _counting(update: Callable[..., None]) -> OnTransfer:
 
 
 def _summary(verb: str, done: Transfer) -> str:
-    return f"{verb} {size_text(done.bytes)} in {done.requests:,} request{'' if done.requests == 1 else 's'}"
+    return f"{verb} {size_text(done.bytes)} in {counted(done.requests, 'request')}"
 
 
 @command()
@@ -44,7 +39,7 @@ def push(session: Session, subject: str, base: str | None, dry_run: bool, yes: b
       trajctl push setup.json
       trajctl push base --dry-run
     """
-    listing = _fleet(session).listing(subject, base=base)
+    listing = session.client.fleet.listing(subject, base=base)
     for note in listing.notes:
         session.note(note)
     if listing.private_count:
@@ -60,7 +55,7 @@ def push(session: Session, subject: str, base: str | None, dry_run: bool, yes: b
         session.answer(listing, listing.state)
         return 0
     with session.progress("pushing") as update:
-        done = _fleet(session).push(subject, base=base, repair=repair, on_progress=_counting(update))
+        done = session.client.fleet.push(subject, base=base, repair=repair, on_progress=_counting(update))
     session.note(_summary("sent", done))
     session.answer(asdict(listing) | asdict(done), done.state)
     return 0
@@ -80,7 +75,7 @@ def pull(session: Session, subject: str, base: str | None, lazy: bool) -> None:
       trajctl pull base
     """
     with session.progress("pulling") as update:
-        done = _fleet(session).pull(subject, base=base, lazy=lazy, on_progress=_counting(update))
+        done = session.client.fleet.pull(subject, base=base, lazy=lazy, on_progress=_counting(update))
     session.note(_summary("received", done))
     session.answer(done, done.state)
 
@@ -88,7 +83,7 @@ def pull(session: Session, subject: str, base: str | None, lazy: bool) -> None:
 @command()
 def key(session: Session) -> None:
     """Print this store's public key, for `trajctl trust add` on other machines."""
-    public = _fleet(session).key()
+    public = session.client.fleet.key()
     session.answer({"key": public}, public)
 
 
@@ -105,20 +100,20 @@ def trust_add(session: Session, keys: tuple[str, ...]) -> None:
     Examples:
       trajctl trust add "$(ssh builder trajctl key)"
     """
-    session.answer({"keys": _fleet(session).trust(*keys)})
+    session.answer({"keys": session.client.fleet.trust(*keys)})
 
 
 @trust.command("remove")
 @click.argument("keys", metavar="KEY...", nargs=-1, required=True)
 def trust_remove(session: Session, keys: tuple[str, ...]) -> None:
     """Withdraw the results, confirmations, names and tags that a store vouched for."""
-    session.answer({"keys": _fleet(session).distrust(*keys)})
+    session.answer({"keys": session.client.fleet.distrust(*keys)})
 
 
 @trust.command("list")
 def trust_list(session: Session) -> None:
     """Print the trusted keys."""
-    keys = _fleet(session).trusted()
+    keys = session.client.fleet.trusted()
     session.answer({"keys": keys}, *keys)
 
 
@@ -128,7 +123,7 @@ def memory(session: Session) -> None:
 
 
 @memory.command("attach")
-@_target
+@target_argument
 @click.argument("image", metavar="FILE", type=click.Path(readable=False))
 @click.option("--needs", metavar="NAME=VALUE", multiple=True, help="What a host must have to restore it.")
 def memory_attach(session: Session, target: str, image: str, needs: tuple[str, ...]) -> None:
@@ -137,24 +132,24 @@ def memory_attach(session: Session, target: str, image: str, needs: tuple[str, .
     Examples:
       trajctl memory attach ready vm.snapshot --needs format=firecracker-1.7
     """
-    state = _fleet(session).attach_memory(target, image, pairs(needs, "NAME=VALUE"))
+    state = session.client.fleet.attach_memory(target, image, pairs(needs, "NAME=VALUE"))
     session.answer({"state": state}, state)
 
 
 @memory.command("show")
-@_target
+@target_argument
 @_host
 def memory_show(session: Session, target: str, host: tuple[str, ...]) -> int:
     """Print an image's restore class. Exits with 1 if the host cannot restore it."""
-    info = _fleet(session).memory(target, pairs(host, "NAME=VALUE"))
+    info = session.client.fleet.memory(target, pairs(host, "NAME=VALUE"))
     for obstacle in info.obstacles:
         session.note(obstacle)
-    session.answer(info, *_class_lines(info))
+    session.answer(info, *(f"{name}={value}" for name, value in info.restore_class.items()))
     return int(bool(info.obstacles))
 
 
 @memory.command("restore")
-@_target
+@target_argument
 @click.option("-o", "--output", metavar="FILE", required=True, type=click.Path(readable=False))
 @_host
 def memory_restore(session: Session, target: str, output: str, host: tuple[str, ...]) -> None:
@@ -163,8 +158,4 @@ def memory_restore(session: Session, target: str, output: str, host: tuple[str, 
     Examples:
       trajctl memory restore "$state" -o vm.snapshot --host format=firecracker-1.7
     """
-    session.answer(_fleet(session).restore_memory(target, output, pairs(host, "NAME=VALUE")))
-
-
-def _class_lines(info: MemoryInfo) -> list[str]:
-    return [f"{name}={value}" for name, value in info.restore_class.items()]
+    session.answer(session.client.fleet.restore_memory(target, output, pairs(host, "NAME=VALUE")))

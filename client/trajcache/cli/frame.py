@@ -158,6 +158,9 @@ def complete_target(context: click.Context, _: click.Parameter, incomplete: str)
     return []
 
 
+target_argument = click.argument("target", shell_complete=complete_target)
+
+
 def duration_option(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None

@@ -1,3 +1,5 @@
+"""The commands that mount a target, and store what a mount holds."""
+
 from pathlib import Path
 from typing import Any, get_args
 
@@ -5,7 +7,7 @@ import click
 
 from trajcache.actions import Reuse
 from trajcache.cli.actions import action_options, is_step, read_action
-from trajcache.cli.frame import Session, command, complete_target
+from trajcache.cli.frame import Session, command, target_argument
 from trajcache.client.forking import POLICIES
 from trajcache.client.mounts import Mount
 from trajcache.history import Ending
@@ -20,7 +22,7 @@ def _fields(mount: Mount) -> dict[str, Any]:
 
 
 @command()
-@click.argument("target", shell_complete=complete_target)
+@target_argument
 @click.argument("folder", metavar="[DIR]", required=False, type=click.Path(readable=False))
 def mount(session: Session, target: str, folder: str | None) -> None:
     """Mount TARGET as a writable copy-on-write folder, and print its path. DIR must be empty or new.

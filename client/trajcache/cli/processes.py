@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from trajcache.cli.actions import read_surroundings, surroundings_options
-from trajcache.cli.frame import Session, command, complete_target
+from trajcache.cli.frame import Session, command, complete_target, target_argument
 from trajcache.client.branches import Branch
 from trajcache.client.processes import Process, start_message
 from trajcache.errors import Refused, TrajCacheError
@@ -25,7 +25,7 @@ _BEST_SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash; exec sh")
 
 
 @command(failure_status=125)
-@click.argument("target", shell_complete=complete_target)
+@target_argument
 @click.argument("argv", nargs=-1, metavar="[-- ARGV...]")
 @click.option("--in-place", is_flag=True, help="Work in the branch itself, which keeps what you change.")
 @surroundings_options
@@ -70,7 +70,6 @@ def forward(session: Session, branch: str, port: int, local_port: int) -> None:
     logging.getLogger("trajcache").setLevel(logging.INFO)
     with session.client.forward(branch, port, local_port=local_port) as (host, number):
         session.answer({"host": host, "port": number}, f"{host}:{number}")
-        sys.stdout.flush()
         with contextlib.suppress(KeyboardInterrupt):
             threading.Event().wait()
 

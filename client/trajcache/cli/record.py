@@ -11,7 +11,7 @@ import click
 
 from trajcache import records
 from trajcache.cli.actions import F, action_options, pairs, read_action
-from trajcache.cli.frame import Session, complete_target, group
+from trajcache.cli.frame import Session, complete_target, group, target_argument
 from trajcache.cli.session import plain
 from trajcache.messages import assistant_message, gist_of
 from trajcache.records import Body, Record
@@ -42,7 +42,6 @@ def _json_option(name: str, help: str, or_text: bool = False) -> Callable[[F], F
     return click.option(name, metavar="TEXT|JSON" if or_text else "JSON", callback=read, help=help)
 
 
-_target = click.argument("target", shell_complete=complete_target)
 _supersedes = click.option(
     "--supersedes", metavar="RECORD", default="", help="The record that this corrects."
 )
@@ -79,7 +78,7 @@ def record(session: Session) -> None:
 
 
 @record.command()
-@_target
+@target_argument
 @click.argument("values", nargs=-1, required=True, metavar="NAME=VALUE...")
 @_supersedes
 def bind(session: Session, target: str, values: tuple[str, ...], supersedes: str) -> None:
@@ -95,7 +94,7 @@ def bind(session: Session, target: str, values: tuple[str, ...], supersedes: str
 
 
 @record.command()
-@_target
+@target_argument
 @_json_option("--view", "All that the agent saw, such as its chat messages.", or_text=True)
 @click.option("--reconstructed", is_flag=True, help="The view was put together afterwards.")
 @_json_option("--runtime-view", "What only the harness knew.", or_text=True)
@@ -127,7 +126,7 @@ def decision(session: Session, target: str, supersedes: str, **fields: Any) -> N
 
 
 @record.command()
-@_target
+@target_argument
 @click.argument("status")
 @click.option(
     "--authority", required=True, type=click.Choice(get_args(records.Authority)), help="Whose word it is."
@@ -149,7 +148,7 @@ def outcome(session: Session, target: str, supersedes: str, **fields: Any) -> No
 
 
 @record.command()
-@_target
+@target_argument
 @_verifier
 @_version
 @_property
@@ -186,7 +185,7 @@ def verify(
 
 
 @record.command()
-@_target
+@target_argument
 @click.argument("status", type=click.Choice(get_args(records.VerifierStatus)), metavar="STATUS")
 @_verifier
 @_version
@@ -207,7 +206,7 @@ def result(session: Session, target: str, supersedes: str, **fields: Any) -> Non
 
 # A negative reward is a value, not an option.
 @record.command(context_settings={"ignore_unknown_options": True})
-@_target
+@target_argument
 @click.argument("value")
 @click.option("--policy", required=True, help="The reward policy's name.")
 @_version

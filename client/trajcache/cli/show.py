@@ -8,13 +8,13 @@ from msgspec.structs import asdict
 
 from trajcache.cli.actions import action_text
 from trajcache.cli.diff import before_step, change_line, patch_options, print_patch, read_patch
-from trajcache.cli.frame import Session, command, complete_target
+from trajcache.cli.frame import Session, command, target_argument
 from trajcache.client.results import Description, LogEntry
 from trajcache.text.display import seconds_text, size_text, time_text
 
 
 @command()
-@click.argument("target", shell_complete=complete_target)
+@target_argument
 @patch_options
 def show(session: Session, target: str, patch: bool, folder: str, exclude: tuple[str, ...]) -> None:
     """Say what TARGET is: its state, how steps run in it, and its branch if it is one.

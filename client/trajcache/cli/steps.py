@@ -10,7 +10,7 @@ import click
 
 from trajcache.actions import Reuse
 from trajcache.cli.actions import action_options, is_step, read_action
-from trajcache.cli.frame import Session, command, complete_target, with_way_out
+from trajcache.cli.frame import Session, command, target_argument, with_way_out
 from trajcache.client.forking import POLICIES
 from trajcache.client.host_files import replacing
 from trajcache.history import Owner
@@ -29,7 +29,7 @@ def _is_bare_interpreter(argv: tuple[str, ...]) -> bool:
 
 
 @command("exec", failure_status=125)
-@click.argument("target", shell_complete=complete_target)
+@target_argument
 @_reuse
 @click.option("--owner", type=click.Choice(get_args(Owner)), help="Whose step it is. [default: agent]")
 @click.option("--call-id", metavar="ID", help="A name by which `interrupt` can end this command alone.")
@@ -54,7 +54,7 @@ def exec_(
       trajctl exec "$branch" -i -- git apply < fix.patch
       trajctl exec "$branch" --tool read_file --args '{"path": "Makefile"}'
     """
-    wants_terminal = sys.stdin is not None and sys.stdin.isatty() and not session.json
+    wants_terminal = sys.stdin.isatty() and not session.json
     if wants_terminal and (action["stdin"] or _is_bare_interpreter(action["argv"])):
         again = shlex.join(["trajctl", "shell", target, "--", *action["argv"]])
         session.note(

@@ -11,13 +11,13 @@ import click
 
 from trajcache import bundle as bundles
 from trajcache.cli.bundle import load, max_bytes, write
-from trajcache.cli.frame import Session, command, complete_target
+from trajcache.cli.frame import Session, command, target_argument
 from trajcache.client.forking import names_a_recipe
 from trajcache.tree import html_page, read_tree, terminal_lines
 
 
 @command()
-@click.argument("target", shell_complete=complete_target)
+@target_argument
 @click.option("--html", metavar="FILE", help="Write one self-contained page, with output and changed files.")
 @max_bytes
 def tree(session: Session, target: str, html: str | None, max_bytes: int) -> None:

@@ -14,8 +14,7 @@ from trajcache.client.blocking import Client
 from trajcache.client.branches import Branch, Branches, BranchHandle
 from trajcache.client.mounts import Mount, MountHandle
 from trajcache.client.options import Target, Word
-from trajcache.client.threads import awaitable, clean_up, completion, iterable, workers
-from trajcache.client.threads import in_thread as in_thread
+from trajcache.client.threads import awaitable, clean_up, completion, in_thread, iterable, workers
 
 if TYPE_CHECKING:
     from trajcache.client.services.aio import AsyncAdmin, AsyncFleet, AsyncRecords, AsyncSpace

@@ -8,17 +8,14 @@ from typing import Any, Concatenate, ParamSpec, Self
 from trajcache.client.ports import Forward
 from trajcache.client.processes import Process
 from trajcache.client.results import Result
-from trajcache.client.threads import awaitable, clean_up, in_thread
+from trajcache.client.threads import Awaited, awaitable, clean_up, in_thread
 from trajcache.history import Ending
 
 P = ParamSpec("P")
 
 
-class AsyncProcess:
+class AsyncProcess(Awaited[Process]):
     """`Process`, with each method awaited. Cancelling a read or a wait leaves the process running."""
-
-    def __init__(self, sync: Process) -> None:
-        self.sync = sync
 
     async def __aenter__(self) -> Self:
         return self

@@ -18,7 +18,7 @@ S = TypeVar("S", bound=Struct)
 trusted: Any = str.__new__
 
 
-class _OfState(Struct, frozen=True):
+class OfState(Struct, frozen=True):
     """Passes as a target, standing for its state."""
 
     state: StateId
@@ -28,7 +28,7 @@ class _OfState(Struct, frozen=True):
         return self.state
 
 
-class Result(_OfState, frozen=True):
+class Result(OfState, frozen=True):
     """One step. For a hit, `duration` is the seconds that were saved. `index` counts a branch's steps from 1."""
 
     content: ContentName
@@ -68,7 +68,7 @@ class Lookup(Struct, frozen=True):
         return self.state
 
 
-class Realized(_OfState, frozen=True):
+class Realized(OfState, frozen=True):
     """A recipe's state. It is a hit if no step was executed for this call."""
 
     content: ContentName
@@ -99,12 +99,12 @@ class StepFailed(TrajCacheError):
         return str(self.args[0])
 
 
-class Imported(_OfState, frozen=True):
+class Imported(OfState, frozen=True):
     content: ContentName
     pinned_reference: str
 
 
-class Committed(_OfState, frozen=True):
+class Committed(OfState, frozen=True):
     """With a step, `reason` says whether it was recorded for reuse."""
 
     content: ContentName
@@ -162,7 +162,7 @@ class JobInfo(Struct, frozen=True):
     created_ns: int
 
 
-class Description(_OfState, frozen=True):
+class Description(OfState, frozen=True):
     content: ContentName
     root_kind: str
     env: dict[bytes, bytes]

@@ -6,8 +6,8 @@ import functools
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from contextlib import nullcontext, suppress
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from trajcache.connection import CancelScope, current_scope
 
@@ -31,10 +31,15 @@ async def in_thread(function: Callable[[], T], scope: CancelScope | None = None)
     return future.result()
 
 
+def _running_trio() -> Any:
+    """The module, inside one of its tasks. The client does not depend on it."""
+    trio = sys.modules.get("trio")
+    return trio if trio and trio.lowlevel.in_trio_task() else None
+
+
 async def completion(future: "Future[Any]") -> None:
     schedule: Callable[[Callable[[], None]], object]
-    trio = sys.modules.get("trio")
-    if trio is not None and trio.lowlevel.in_trio_task():
+    if trio := _running_trio():
         done, schedule = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
     else:
         done, schedule = asyncio.Event(), asyncio.get_running_loop().call_soon_threadsafe
@@ -46,6 +51,13 @@ async def completion(future: "Future[Any]") -> None:
 
     future.add_done_callback(wake)
     await done.wait()
+
+
+class Awaited(Generic[T]):
+    """The base of a class whose methods are made by `awaitable`."""
+
+    def __init__(self, sync: T) -> None:
+        self.sync = sync
 
 
 def awaitable(
@@ -78,10 +90,6 @@ def iterable(
 async def clean_up(function: Callable[[], object]) -> None:
     """Runs to its end even in a task that is cancelled."""
     future = workers.submit(function)
-    trio = sys.modules.get("trio")
-    if trio is not None and trio.lowlevel.in_trio_task():
-        with trio.CancelScope(shield=True):
-            await completion(future)
-    else:
+    with trio.CancelScope(shield=True) if (trio := _running_trio()) else nullcontext():
         await completion(future)
     future.result()

@@ -85,7 +85,7 @@ def _shell(arguments: dict[str, Any]) -> Action | None:
     if isinstance(command, str):
         return Action(tool=SHELL_TOOL, args={"command": command}, cwd=cwd)
     if command and isinstance(command, list):
-        return Action(argv=tuple(str(word).encode() for word in command), cwd=cwd)
+        return replace(_program(*command), cwd=cwd)
     return None
 
 
@@ -105,9 +105,9 @@ def _editor(arguments: dict[str, Any]) -> Action | None:
 def _claude_code(tool: str, arguments: dict[str, Any]) -> Action | None:
     path, pattern, folder = arguments.get("file_path"), arguments.get("pattern"), arguments.get("path") or "."
     if tool == "Read" and path:
-        return _editor({"command": "view", "path": path})
+        return Action(tool="read_file", args={"path": path})
     if tool == "Write" and path:
-        return _editor({"command": "create", "path": path, "file_text": arguments.get("content")})
+        return Action(tool="write_file", args={"path": path, "content": arguments.get("content")})
     if tool == "Edit" and path:
         old, new = (arguments.get(name) or "" for name in ("old_string", "new_string"))
         return _program(

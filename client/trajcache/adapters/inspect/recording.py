@@ -16,7 +16,7 @@ from inspect_ai.tool import ToolInfo
 
 from trajcache.adapters.recording import ModelCall, Recorder, chat_message, tokens, tokens_in
 from trajcache.adapters.rollout import Rollout
-from trajcache.client.aio import in_thread
+from trajcache.client.threads import in_thread
 from trajcache.messages import Message, json_value, tool_call, tool_calls_of
 
 SOURCE = "trajcache"

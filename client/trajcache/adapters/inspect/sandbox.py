@@ -25,9 +25,9 @@ from trajcache.adapters.entrypoint import start_entrypoint
 from trajcache.adapters.inspect.config import CONFIG_FILES, Config, config_of
 from trajcache.adapters.inspect.recording import SOURCE, current_sample
 from trajcache.adapters.rollout import Phase, Rollout, as_text
-from trajcache.client.aio import in_thread
 from trajcache.client.options import encoded
 from trajcache.client.results import Result
+from trajcache.client.threads import in_thread
 from trajcache.errors import InvalidInput, Unavailable
 
 STATE_KEY = "trajcache_state"

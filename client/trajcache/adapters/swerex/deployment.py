@@ -14,7 +14,7 @@ from swerex.utils.log import get_logger
 from trajcache.adapters.rollout import Phase, Rollout, Start
 from trajcache.adapters.swerex.runtime import Runtime
 from trajcache.adapters.swerex.steps import Steps
-from trajcache.client.aio import in_thread
+from trajcache.client.threads import in_thread
 from trajcache.errors import TrajCacheError
 
 

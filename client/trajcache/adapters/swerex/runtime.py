@@ -19,8 +19,8 @@ from swerex.runtime import abstract as rex
 
 from trajcache.adapters.swerex.shell import Shell
 from trajcache.adapters.swerex.steps import Steps, as_text
-from trajcache.client.aio import in_thread
 from trajcache.client.results import Result
+from trajcache.client.threads import in_thread
 from trajcache.errors import InvalidInput, NotFound, TrajCacheError
 from trajcache.hashing import Domain
 

@@ -11,9 +11,9 @@ from swerex.exceptions import BashIncorrectSyntaxError, CommandTimeoutError
 from swerex.runtime.abstract import BashAction, BashInterruptAction, BashObservation
 
 from trajcache.adapters.swerex.steps import Steps, as_text
-from trajcache.client.aio import in_thread
 from trajcache.client.options import encoded
 from trajcache.client.processes import Process
+from trajcache.client.threads import in_thread
 
 _CONTROL_SEQUENCE = re.compile(r"\x1b[@-_][0-?]*[ -/]*[@-~]")
 _SURROUNDINGS = "printf '%s\\0' \"$PWD\"; command -p env -0"

@@ -4,30 +4,21 @@ from trajcache.client.services.admin import Admin
 from trajcache.client.services.fleet import Fleet
 from trajcache.client.services.records import Records
 from trajcache.client.services.space import Space
-from trajcache.client.threads import awaitable
+from trajcache.client.threads import Awaited, awaitable
 
 
-class AsyncRecords:
-    def __init__(self, sync: Records) -> None:
-        self.sync = sync
-
+class AsyncRecords(Awaited[Records]):
     add = awaitable(Records.add)
     run_verifier = awaitable(Records.run_verifier)
     list = awaitable(Records.list)
 
 
-class AsyncAdmin:
-    def __init__(self, sync: Admin) -> None:
-        self.sync = sync
-
+class AsyncAdmin(Awaited[Admin]):
     stats = awaitable(Admin.stats)
     rollout_stats = awaitable(Admin.rollout_stats)
 
 
-class AsyncSpace:
-    def __init__(self, sync: Space) -> None:
-        self.sync = sync
-
+class AsyncSpace(Awaited[Space]):
     usage = awaitable(Space.usage)
     holders = awaitable(Space.holders)
     gc = awaitable(Space.gc)
@@ -41,10 +32,7 @@ class AsyncSpace:
     read_object = awaitable(Space.read_object)
 
 
-class AsyncFleet:
-    def __init__(self, sync: Fleet) -> None:
-        self.sync = sync
-
+class AsyncFleet(Awaited[Fleet]):
     listing = awaitable(Fleet.listing)
     push = awaitable(Fleet.push)
     pull = awaitable(Fleet.pull)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from trajcache.client.host_files import chunks, replacing
 from trajcache.client.options import Target, Word, target_text
 from trajcache.client.realizing import RecipeSource, recipe_message, recipe_or_target
+from trajcache.client.results import OfState
 from trajcache.connection import Connection
 from trajcache.names import StateId
 from trajcache.v1 import fleet_pb2 as pb
@@ -25,16 +26,11 @@ class Listing(Struct, frozen=True):
     notes: tuple[str, ...]
 
 
-class Transfer(Struct, frozen=True):
+class Transfer(OfState, frozen=True):
     """`requests` and `bytes` count all of the daemon's traffic with the remote meanwhile."""
 
-    state: StateId
     requests: int
     bytes: int
-
-    @property
-    def target(self) -> str:
-        return self.state
 
 
 class MemoryInfo(Struct, frozen=True):
