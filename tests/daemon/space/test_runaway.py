@@ -68,14 +68,14 @@ def test_a_large_step_that_fits_is_kept_whatever_its_branch_wrote_before(cached)
     branch.release()
 
 
-@pytest.mark.parametrize(("megabytes", "ending"), [(1, "timeout"), (12, "disk")])
+@pytest.mark.parametrize(("megabytes", "ending"), [(1, "output"), (12, "disk")])
 def test_a_step_that_is_cut_short_loses_its_writes_only_if_they_would_crowd_the_store(
     start_rig, megabytes, ending
 ):
     rig = start_rig("disk_budget_bytes = 10_000_000")
     base = rig.imported()
     cached, branch = rig.build(base, filler("a", 1)).state, rig.client.branch(base)[0]
-    result = branch.sh(f"head -c {megabytes}M /dev/urandom > log; sleep 100", timeout=1.5)
+    result = branch.sh(f"head -c {megabytes}M /dev/urandom > log; yes", output_bytes=1000)
     assert (result.ending, result.state == base) == (ending, ending == "disk")
     rig.space.gc()
     assert (rig.fate(cached), rig.space.usage().refusal) == ("kept", "")
