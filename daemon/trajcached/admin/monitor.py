@@ -8,12 +8,10 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
-import trio
-
 from trajcache.errors import LimitExceeded
 from trajcached.admin.meter import BUCKET_SECONDS, Histogram, Meter
 from trajcached.admin.tally import Tally
-from trajcached.base.waiting import FairLimiter
+from trajcached.base.waiting import FairLimiter, repeat
 from trajcached.space.holdings import Holdings
 from trajcached.space.usage import measure
 
@@ -36,11 +34,9 @@ class Monitor:
 
     async def keep_counts(self) -> None:
         try:
-            while True:
-                await trio.sleep(_SAVE_SECONDS)
-                self._save()
+            await repeat("saving the counts", _SAVE_SECONDS, self._save)
         finally:
-            self._save()
+            await self._save()
 
     def stats(self) -> dict[str, Any]:
         """By the names of StatsResponse's fields. Safe in any thread."""
@@ -85,7 +81,7 @@ class Monitor:
             free_bytes=usage.filesystem_free,
         )
 
-    def _save(self) -> None:
+    async def _save(self) -> None:
         with suppress(LimitExceeded):  # the disk is full, and the event log still has the counts
             self._tally.save()
 

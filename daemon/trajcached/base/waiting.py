@@ -1,19 +1,22 @@
 """The ways in which the engine's tasks wait: for a thread, a key, a turn, or each other."""
 
+import logging
 import threading
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 import outcome
 import trio
 
-from trajcache.errors import LimitExceeded
+from trajcache.errors import LimitExceeded, TrajCacheError
 
 T = TypeVar("T")
 
+_log = logging.getLogger(__name__)
 _HANDOVERS = 3
+_RETRY_SECONDS = 5
 
 
 class Abandoned(Exception):
@@ -76,6 +79,18 @@ async def in_thread(work: Callable[[Stop], T]) -> T:
             await done.wait()
         raise
     return results[0].unwrap()
+
+
+async def repeat(what: str, pause_seconds: float, work: Callable[[], Awaitable[object]]) -> None:
+    """Do a chore until cancelled. An error would end the daemon, so it is logged, and the pause is longer."""
+    while True:
+        try:
+            await work()
+        except Exception as error:
+            is_expected = isinstance(error, TrajCacheError | OSError)
+            _log.error("%s failed: %s", what, error, exc_info=not is_expected)
+            await trio.sleep(_RETRY_SECONDS)
+        await trio.sleep(pause_seconds)
 
 
 class KeyedLocks:

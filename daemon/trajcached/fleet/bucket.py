@@ -50,7 +50,7 @@ class Traffic(Struct):
 class Bucket:
     """Safe in any thread. A request is tried again for `retry_seconds`, or only briefly if it is `quick`.
 
-    `trouble` says why lookups are suspended, until a `probe` goes well. Setting `closed` ends all retries.
+    `trouble` says why lookups are suspended, until a `probe` goes well. Once `closed` is set, nothing is sent.
     """
 
     def __init__(self, url: str, retry_seconds: float) -> None:
@@ -176,7 +176,7 @@ class Bucket:
         # A patient request counts from its first failure, which may come late in a long upload.
         deadline = time.monotonic() + _QUICK_RETRY_SECONDS if quick else math.inf
         pause = _FIRST_PAUSE_SECONDS
-        while True:
+        while not self.closed.is_set():
             with self._lock:
                 self.traffic.requests += 1
                 self.traffic.sent_bytes += sent_bytes
@@ -202,9 +202,9 @@ class Bucket:
                     self.suspend(cause)
                 raise Unavailable(cause)
             # Jitter keeps the machines of a fleet from coming back together.
-            if self.closed.wait(min(pause * random.uniform(0.5, 1), deadline - now)):
-                raise Unavailable(STOPPING)
+            self.closed.wait(min(pause * random.uniform(0.5, 1), deadline - now))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        raise Unavailable(STOPPING)
 
 
 def _unless_absent(attempt: Callable[[ObjectStore], T]) -> Callable[[ObjectStore], T | None]:

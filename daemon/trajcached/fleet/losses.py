@@ -18,7 +18,7 @@ def write_off(db: Database, lost: set[bytes]) -> None:
         stack = list(roots)
         while stack:
             ref = stack[-1]
-            data = store.peek(ref.key) if ref.has_children and ref.key not in needs_lost else None
+            data = store.peek_sound(ref.key) if ref.has_children and ref.key not in needs_lost else None
             inside = reach.children(ref, data) if data else []
             if waiting := [child for child in inside if child.has_children and child.key not in needs_lost]:
                 stack += waiting

@@ -12,7 +12,7 @@ import trio
 from trajcache.errors import Forbidden, TrajCacheError, Unavailable
 from trajcache.names import ProvenanceName
 from trajcached.base.config import Config
-from trajcached.base.waiting import in_thread
+from trajcached.base.waiting import in_thread, repeat
 from trajcached.cache.database import Database
 from trajcached.cache.remote import Remote
 from trajcached.fleet.auto_push import AutoPush
@@ -89,11 +89,10 @@ class Member(Remote):
         pusher.start()
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._renew_leases)
-                while True:
-                    await trio.sleep(_TEND_SECONDS)
-                    if self.bucket.trouble or self.contents.lost:
-                        await in_thread(lambda _: self._tend())
+                nursery.start_soon(
+                    repeat, "renewing leases", self._config.lease_seconds / 5, self._renew_leases
+                )
+                nursery.start_soon(repeat, "looking after the remote", _TEND_SECONDS, self._tend)
         finally:
             with trio.CancelScope(shield=True):
                 await in_thread(lambda _: self._close(pusher))
@@ -152,24 +151,19 @@ class Member(Remote):
             handovers += 1
 
     async def _renew_leases(self) -> None:
-        while True:
-            await trio.sleep(self._config.lease_seconds / 5)
-            self._leases = {lease for lease in self._leases if lease.is_held}
-            # A thread each, so that no renewal queues behind other requests.
-            async with trio.open_nursery() as nursery:
-                # While nothing can be pushed, nobody should wait for this daemon.
-                for lease in () if self.bucket.trouble else self._leases:
-                    nursery.start_soon(trio.to_thread.run_sync, lease.renew)
+        self._leases = {lease for lease in self._leases if lease.is_held}
+        # A thread each, so that no renewal queues behind other requests.
+        async with trio.open_nursery() as nursery:
+            # While nothing can be pushed, nobody should wait for this daemon.
+            for lease in () if self.bucket.trouble else self._leases:
+                nursery.start_soon(trio.to_thread.run_sync, lease.renew)
 
-    def _tend(self) -> None:
+    async def _tend(self) -> None:
         if self.bucket.trouble:
-            self.bucket.probe()
-        lost = set(self.contents.lost)
-        self.contents.lost -= lost
-        try:
-            write_off(self._db, lost)
-        except TrajCacheError as error:
-            _log.error("%s", error)
+            await in_thread(lambda _: self.bucket.probe())
+        if lost := set(self.contents.lost):
+            self.contents.lost -= lost
+            await in_thread(lambda _: write_off(self._db, lost))
 
     def _close(self, pusher: threading.Thread) -> None:
         if self._auto_push:

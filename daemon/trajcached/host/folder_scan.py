@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable
 
 import msgspec
 
+from trajcache.errors import Unavailable
 from trajcache.hashing import Domain
 
 _CREATED_OR_REMOVED = 0x40 | 0x80 | 0x100 | 0x200
@@ -82,8 +83,9 @@ def scan_trees_apart(inotify: int, roots: list[bytes], skipped: Collection[bytes
         stdout=subprocess.PIPE,
         pass_fds=[inotify] if inotify >= 0 else [],
         start_new_session=True,
-        check=True,
     )
+    if answer.returncode:
+        raise Unavailable(f"the scan of the host's programs ended with status {answer.returncode}; try again")
     return msgspec.msgpack.decode(answer.stdout, type=dict[bytes, Folder])
 
 

@@ -10,10 +10,10 @@ from typing import TypeVar
 import outcome
 import trio
 
-from trajcache.errors import LimitExceeded, TrajCacheError
+from trajcache.errors import LimitExceeded
 from trajcache.names import StateId
 from trajcached.base import clock
-from trajcached.base.waiting import Admission, FairLimiter, in_thread
+from trajcached.base.waiting import Admission, FairLimiter, in_thread, repeat
 from trajcached.space.collector import ANCHOR_SHARE, EARLIEST_FILL, Collector, Order, Report
 from trajcached.space.holdings import Holdings
 from trajcached.space.notes import Notes
@@ -106,17 +106,11 @@ class Budget:
             self._has_changed = True
 
     async def watch(self) -> None:
-        while True:
-            try:
-                if await in_thread(lambda _: self._is_due()):
-                    await self._collect_while_steps_run()
-            except Exception as error:
-                is_expected = isinstance(error, TrajCacheError | OSError)
-                _log.error("a collection failed: %s", error, exc_info=not is_expected)
-                await trio.sleep(_RETRY_SECONDS)
-            await trio.sleep(_TICK_SECONDS)
+        await repeat("a collection", _TICK_SECONDS, self._collect_if_due)
 
-    async def _collect_while_steps_run(self) -> None:
+    async def _collect_if_due(self) -> None:
+        if not await in_thread(lambda _: self._is_due()):
+            return
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._slow_steps_if_over)
             done = await outcome.acapture(self.alone, partial(self.collect, Order(automatic=True)))

@@ -4,10 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import trio
-
 from trajcached.base.disk import Disk
-from trajcached.base.waiting import in_thread
+from trajcached.base.waiting import in_thread, repeat
 
 _START_BYTES = 8 << 20
 _RESERVE_BYTES = 2 * _START_BYTES
@@ -38,6 +36,4 @@ class Reserve:
                 os.posix_fallocate(file.fileno(), 0, size)
 
     async def keep_filled(self) -> None:
-        while True:
-            await trio.sleep(_CHECK_SECONDS)
-            await in_thread(lambda _: self.refill())
+        await repeat("filling the reserve", _CHECK_SECONDS, lambda: in_thread(lambda _: self.refill()))

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from tests.daemon.space.support import Rig
 from tests.support import eventually
 from trajcache.errors import Damaged, NotFound
 
@@ -81,6 +82,21 @@ def test_a_flipped_chunk_is_an_error_and_then_its_step_runs_again(site):
     site.c.fleet.pull(made.state)
     assert site.c.api.read_file(made.state, "big") == site.a.api.read_file(made.state, "big")
     assert site.c.api.space.fsck().is_clean
+
+
+def test_a_damaged_directory_here_does_not_keep_a_loss_there_from_being_written_off(site, start_daemon):
+    rig = Rig(start_daemon(env={"TRAJCACHE_REMOTE": f"file://{site.folder}"}))
+    client, name = rig.client, b"a-rare-name"
+    client.fleet.trust(site.a.key)
+    recipe, made = pushed(site, "head -c 3000000 /dev/urandom > big")
+    flip(site.new_files("packs/large/*")[0])
+    assert client.realize(recipe).status == "hit"
+    client.sh(client.empty(), "touch a-rare''-name", reuse="first")
+    # The byte before a name says that it is one, so the directory can no longer be decoded.
+    rig.corrupt(bytes([0xC4, len(name)]) + name)
+    with pytest.raises(Damaged, match="cannot be fetched"):
+        client.read_file(made.state, "big")
+    eventually(lambda: not client.lookup(recipe), "the state is written off")
 
 
 def test_an_envelope_counts_only_for_its_own_subject_and_signer(site):

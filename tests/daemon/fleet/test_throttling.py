@@ -175,3 +175,12 @@ def test_stopping_ends_the_retries(site, connect):
     threading.Timer(0.2, bucket.closed.set).start()
     with pytest.raises(Unavailable, match="stopping"):
         bucket.size("object")
+
+
+def test_requests_that_were_queued_before_a_stop_are_not_made(site, connect):
+    bucket = connect(600)
+    site[0].inject(lambda method, key: 503 if key.endswith("/queued") else None)
+    bucket.closed.set()
+    with pytest.raises(Unavailable, match="stopping"):
+        bucket.size("queued")
+    assert not site[0].injected

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from trajcache.errors import Unavailable
 from trajcached.host import fingerprint, folder_scan
 from trajcached.host import programs as host_programs
 from trajcached.host.fingerprint import Fingerprints
@@ -149,6 +150,14 @@ def test_work_is_in_proportion_to_the_change(fingerprints, host, monkeypatch):
     for _ in range(3):
         fingerprints.current("workspace")
     assert scanned == [os.fsencode(host / "usr/lib/python3")]
+
+
+def test_a_scan_whose_process_dies_is_an_error_and_the_next_one_works(fingerprints, host, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.executable", "/bin/false")
+        with pytest.raises(Unavailable, match="host's programs"):
+            fingerprints.current("workspace")
+    assert fingerprints.current("workspace") == fresh(host)
 
 
 def random_edit(generator: random.Random, top: Path) -> None:
