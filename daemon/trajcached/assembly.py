@@ -1,6 +1,5 @@
 """Builds all the parts of one daemon, from the bottom up, and gives each what it needs."""
 
-import logging
 import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
@@ -10,13 +9,12 @@ from pathlib import Path
 import trio
 from msgspec.structs import asdict
 
-from trajcache.errors import TrajCacheError
 from trajcache.tools import Toolbox
 from trajcached.admin.meter import Meter
 from trajcached.admin.monitor import Monitor
 from trajcached.base.config import Config
 from trajcached.base.sampling import Sample
-from trajcached.base.waiting import Admission, FairLimiter, in_thread
+from trajcached.base.waiting import Admission, FairLimiter, in_thread, repeat
 from trajcached.cache.calls import Calls
 from trajcached.cache.database import Database
 from trajcached.cache.remote import Remote
@@ -64,7 +62,6 @@ from trajfs.store import Store
 
 Task = Callable[[], Awaitable[None]]
 
-_log = logging.getLogger(__name__)
 _TIDY_SECONDS = 0.5
 
 
@@ -156,9 +153,10 @@ def assemble(
         tool_file.watch,
         partial(auditor.run, step_hits),
         partial(auditor.run, recipe_hits),
-        partial(_keep_tidy, db, rollouts, checkpoints),
+        partial(repeat, "tidying the branches", _TIDY_SECONDS, partial(_tidy, rollouts, checkpoints)),
+        partial(repeat, "flushing the ledger", _TIDY_SECONDS, partial(_flush, db)),
         budget.watch,
-        disk_guard.watch,
+        partial(repeat, "guarding the disk", 0, disk_guard.watch),
         monitor.keep_counts,
         reserve.keep_filled,
     ]
@@ -200,19 +198,18 @@ def assemble(
     return parts, tasks
 
 
-async def _keep_tidy(db: Database, rollouts: Rollouts, checkpoints: Checkpoints) -> None:
-    def flush(_: object) -> None:
-        db.events.trim()
-        db.ledger.flush()
+async def _tidy(rollouts: Rollouts, checkpoints: Checkpoints) -> None:
+    await rollouts.tidy()
+    if checkpoints.has_images:
+        await in_thread(lambda _: checkpoints.drop_old_images())
 
-    while True:
-        await trio.sleep(_TIDY_SECONDS)
+
+async def _flush(db: Database) -> None:
+    def flush(_: object) -> None:
         try:
-            await rollouts.tidy()
-            if checkpoints.has_images:
-                await in_thread(lambda _: checkpoints.drop_old_images())
-            if db.ledger.has_unflushed:
-                await in_thread(flush)
-        except TrajCacheError as error:
-            _log.error("%s", error)
-            await trio.sleep(10)
+            db.events.trim()
+        finally:
+            db.ledger.flush()
+
+    if db.ledger.has_unflushed:
+        await in_thread(flush)

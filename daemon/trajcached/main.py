@@ -77,7 +77,14 @@ async def run(config: Config, listener: Listener, supervisor: Supervisor, *, cle
             nursery.start_soon(supervisor.keep_watch, monitor.summary)
             gc.freeze()
 
-            await parts.stopping.wait()
+            try:
+                await parts.stopping.wait()
+            except trio.Cancelled:
+                # A task has failed. Python waits for gRPC's threads at exit, and each open stream has one.
+                patience.cancel()
+                with trio.CancelScope(shield=True):
+                    await servers.drain(patience)
+                raise
             supervisor.tell(
                 STOPPING=1, EXTEND_TIMEOUT_USEC=int(config.drain_seconds + _CLOSING_SECONDS) * 10**6
             )
