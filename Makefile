@@ -34,6 +34,8 @@ adapter: .venv/installed
 
 bench: .venv/installed-dev
 	@.ci/need $(BENCH_PACKAGES)
+	@# As pip does when it installs a wheel.
+	@$(BIN)/python -m compileall -q client daemon fusefs
 	$(BIN)/python -m benchmarks $(ONLY)
 
 packages:

@@ -7,7 +7,6 @@ make up each file. Both are ordinary blobs.
 
 import mmap
 import os
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,10 +14,11 @@ from itertools import count
 
 import msgspec
 from msgspec import Struct
+from zlib_ng import zlib_ng
 
 from trajcache.errors import Damaged
 from trajfs import blobs
-from trajfs.objects import CHUNK_BYTES, Blob
+from trajfs.objects import CHUNK_BYTES, Blob, Kind
 from trajfs.store import Batch, Reader
 
 PAGE_BYTES = 4096
@@ -27,7 +27,7 @@ _PAGES_PER_CHUNK = CHUNK_BYTES // PAGE_BYTES
 _FEWEST_PAGES_IN_USE = _PAGES_PER_CHUNK // 4
 _ZERO_PAGE = bytes(PAGE_BYTES)
 _NO_SLOT = -1
-_SAMPLE = slice(0, None, 89)
+_ZERO_CHECKSUM = zlib_ng.crc32(_ZERO_PAGE)
 
 
 class _File(Struct, array_like=True):
@@ -39,45 +39,52 @@ class _File(Struct, array_like=True):
 
 
 class _Page(Struct, gc=False):
-    """One distinct page: where its bytes can be read, and its slot once it has one."""
+    """One distinct page, and its slot once it has one. A file's last page may be short."""
 
-    source: mmap.mmap
-    offset: int
+    data: memoryview
     slot: int = _NO_SLOT
-
-    def read(self) -> bytes:
-        return self.source[self.offset : self.offset + PAGE_BYTES].ljust(PAGE_BYTES, b"\0")
 
 
 _decode_index = msgspec.msgpack.Decoder(dict[str, _File]).decode
 
 
-def store(batch: Batch, folder: str, earlier_pool: Blob | None = None) -> tuple[Blob, Blob]:
-    """The pool and the index. The caller keeps `earlier_pool` from eviction until the new one is named."""
+class EarlierPool:
+    """Where each page of a pool may be. Reading it all takes time, which the caller can spend before `store`."""
+
+    def __init__(self, reader: Reader, blob: Blob) -> None:
+        self.blob = blob
+        self.slots: dict[int, int] = {}
+        for offset, chunk in blobs.extents(reader, blob):
+            whole = memoryview(chunk.ljust(CHUNK_BYTES, b"\0"))
+            for at in range(0, len(chunk), PAGE_BYTES):
+                self.slots[zlib_ng.crc32(whole[at : at + PAGE_BYTES])] = (offset + at) // PAGE_BYTES
+
+
+def store(batch: Batch, folder: str, earlier: EarlierPool) -> tuple[Blob, Blob]:
+    """The pool and the index. The caller keeps the earlier pool from eviction until the new one is named."""
     files: dict[str, _File] = {}
     layouts: dict[str, list[_Page | None]] = {}
     pages = _DistinctPages()
-    with ExitStack() as mapped:
-        for name in sorted(os.listdir(folder)):
-            with open(f"{folder}/{name}", "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                files[name] = _File(size, file.read() if size < CHUNK_BYTES else b"")
-                if size >= CHUNK_BYTES:
-                    source = mapped.enter_context(
-                        mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
-                    )
-                    layouts[name] = [pages.add(source, at) for at in range(0, size, PAGE_BYTES)]
-        pool = _fill_pool(batch, pages, earlier_pool or Blob())
+    for name in sorted(os.listdir(folder)):
+        with open(f"{folder}/{name}", "rb", 0) as file:
+            size = os.fstat(file.fileno()).st_size
+            files[name] = _File(size, file.read() if size < CHUNK_BYTES else b"")
+            if size >= CHUNK_BYTES:
+                data = memoryview(
+                    mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+                )
+                layouts[name] = [pages.add(data[at : at + PAGE_BYTES]) for at in range(0, size, PAGE_BYTES)]
+    pool = _fill_pool(batch, pages, earlier)
     for name, layout in layouts.items():
         files[name].runs = _runs(layout)
-    return pool, blobs.write(batch, zlib.compress(msgspec.msgpack.encode(files), 1))
+    return pool, blobs.write(batch, zlib_ng.compress(msgspec.msgpack.encode(files), 1))
 
 
 def unpack(reader: Reader, pool: Blob, index: Blob, folder: str) -> None:
     """Write the files into an empty folder. Each chunk is read once."""
     pieces: dict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
     with ExitStack() as opened:
-        for name, file in _decode_index(zlib.decompress(blobs.read(reader, index))).items():
+        for name, file in _decode_index(zlib_ng.decompress(blobs.read(reader, index))).items():
             if "/" in name:
                 raise Damaged(f"a memory image names the file {name[:80]!r}")
             with open(f"{folder}/{name}", "xb") as target:
@@ -96,51 +103,50 @@ def unpack(reader: Reader, pool: Blob, index: Blob, folder: str) -> None:
 
 
 class _DistinctPages:
-    """Pages count as equal only once their bytes have been compared.
-
-    Most are found by a few of their bytes, which is far quicker than any hash of all of them.
-    """
+    """A checksum only finds a candidate. Pages count as equal once their bytes have been compared."""
 
     def __init__(self) -> None:
         self.all: list[_Page] = []
-        self._by_sample: dict[bytes, _Page] = {}
-        self._by_hash: dict[int, _Page] = {}
+        self.by_checksum: dict[int, _Page] = {}
 
-    def add(self, source: mmap.mmap, offset: int) -> _Page | None:
+    def add(self, data: memoryview) -> _Page | None:
         """None for a page of zeros."""
-        page = _Page(source, offset)
-        data = page.read()
-        if data == _ZERO_PAGE:
+        checksum, page = zlib_ng.crc32(data), _Page(data)
+        if checksum == _ZERO_CHECKSUM and _ZERO_PAGE.startswith(data):
             return None
-        if self._by_sample.setdefault(data[_SAMPLE], page) is not page:
-            if known := self.find(data):
-                return known
-            self._by_hash[hash(data)] = page
+        known = self.by_checksum.setdefault(checksum, page)
+        if known is not page and bytes(known.data) == bytes(data):
+            return known
         self.all.append(page)
         return page
 
-    def find(self, data: bytes) -> _Page | None:
-        page = self._by_sample.get(data[_SAMPLE])
-        if page is None or page.read() == data:
-            return page
-        page = self._by_hash.get(hash(data))
-        return page if page and page.read() == data else None
 
-
-def _fill_pool(batch: Batch, pages: _DistinctPages, earlier: Blob) -> Blob:
-    """Gives every page its slot."""
+def _keep_chunks(batch: Batch, pages: _DistinctPages, earlier: EarlierPool) -> tuple[set[int], set[int]]:
+    """Gives pages their earlier slots. The numbers of the chunks that are kept, and of those that are given up."""
+    candidates: dict[int, list[tuple[int, _Page]]] = defaultdict(list)
+    for checksum, page in pages.by_checksum.items():
+        if (slot := earlier.slots.get(checksum)) is not None:
+            candidates[slot // _PAGES_PER_CHUNK].append((slot, page))
     kept, given_up = set(), set()
-    for offset, chunk in blobs.extents(batch, earlier):
-        whole = chunk.ljust(CHUNK_BYTES, b"\0")
-        found = (pages.find(whole[at : at + PAGE_BYTES]) for at in range(0, CHUNK_BYTES, PAGE_BYTES))
-        in_use = [(slot, page) for slot, page in enumerate(found, offset // PAGE_BYTES) if page]
+    for number, digest in blobs.chunk_digests(batch, earlier.blob):
+        whole = (batch.store.peek(Kind.CHUNK.letter + digest) or b"").ljust(CHUNK_BYTES, b"\0")
+        in_use = [
+            (slot, page)
+            for slot, page in candidates[number]
+            if whole.startswith(page.data, slot % _PAGES_PER_CHUNK * PAGE_BYTES)
+        ]
         if len(in_use) < _FEWEST_PAGES_IN_USE:
-            given_up.add(offset // CHUNK_BYTES)
+            given_up.add(number)
             continue
-        kept.add(offset // CHUNK_BYTES)
+        kept.add(number)
         for slot, page in in_use:
             page.slot = slot
+    return kept, given_up
 
+
+def _fill_pool(batch: Batch, pages: _DistinctPages, earlier: EarlierPool) -> Blob:
+    """Gives every page its slot."""
+    kept, given_up = _keep_chunks(batch, pages, earlier)
     new = [page for page in pages.all if page.slot == _NO_SLOT]
     free = (number for number in count() if number not in kept)
     groups = {next(free): new[at : at + _PAGES_PER_CHUNK] for at in range(0, len(new), _PAGES_PER_CHUNK)}
@@ -150,10 +156,10 @@ def _fill_pool(batch: Batch, pages: _DistinctPages, earlier: Blob) -> Blob:
         for number, group in groups.items():
             for slot, page in enumerate(group, number * _PAGES_PER_CHUNK):
                 page.slot = slot
-            yield number, b"".join(page.read() for page in group)
+            yield number, b"".join(bytes(page.data).ljust(PAGE_BYTES, b"\0") for page in group)
 
-    size = max(earlier.size, (max(groups, default=-1) + 1) * CHUNK_BYTES)
-    return blobs.patch(batch, earlier, changed_chunks(), size)
+    size = max(earlier.blob.size, (max(groups, default=-1) + 1) * CHUNK_BYTES)
+    return blobs.patch(batch, earlier.blob, changed_chunks(), size)
 
 
 def _runs(layout: list[_Page | None]) -> list[tuple[int, int, int]]:

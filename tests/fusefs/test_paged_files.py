@@ -1,6 +1,7 @@
 """Memory images: stored by page, and part of a state."""
 
 import random
+import zlib
 
 import pytest
 
@@ -16,7 +17,9 @@ def round_trip(store, folder, files, earlier=None):
     for name, data in files.items():
         (folder / "in" / name).write_bytes(data)
     with store.batch() as batch:
-        pool, index = paged_files.store(batch, str(folder / "in"), earlier)
+        pool, index = paged_files.store(
+            batch, str(folder / "in"), paged_files.EarlierPool(store, earlier or Blob())
+        )
         batch.commit()
     paged_files.unpack(store, pool, index, str(folder / "out"))
     assert {path.name: path.read_bytes() for path in (folder / "out").iterdir()} == files
@@ -51,6 +54,18 @@ def test_a_page_that_shifts_all_others_costs_one_chunk(store, tmp_path):
     second = round_trip(store, tmp_path / "2", {"pages": chance.randbytes(PAGE_BYTES) + memory}, first)
     assert len(chunks(store, first)) * CHUNK_BYTES == len(memory)
     assert len(chunks(store, second) - chunks(store, first)) == 1
+
+
+def test_pages_with_one_checksum_stay_apart(store, tmp_path):
+    def ending_in_its_checksum(data):
+        return data + zlib.crc32(data).to_bytes(4, "little")
+
+    chance = random.Random(0)
+    one, other = (ending_in_its_checksum(chance.randbytes(PAGE_BYTES - 4)) for _ in range(2))
+    assert zlib.crc32(one) == zlib.crc32(other)
+    rest = chance.randbytes(CHUNK_BYTES)
+    first = round_trip(store, tmp_path / "1", {"pages": one + rest})
+    round_trip(store, tmp_path / "2", {"pages": other + rest + one}, first)
 
 
 def test_a_callers_memory_image_keeps_the_id_that_the_first_release_gave_it():

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -72,9 +73,10 @@ class Checkpoints:
         """A TakeMemory whose state is a checkpoint."""
         if container.secrets:
             raise NotExact("they were given a secret, so their memory is copied only for an immediate fork")
-        snapshot, image = self._dump(container, take_files)
+        earlier = cache(lambda: paged_files.EarlierPool(batch, self._earlier_pool(container, batch)))
+        snapshot, image = self._dump(container, take_files, earlier)
         files = replace(snapshot.state, memory=None)
-        pool, index = paged_files.store(batch, image.path, self._earlier_pool(container, batch))
+        pool, index = paged_files.store(batch, image.path, earlier())
         memory = MemoryImage(
             pool, self._class(files.config.kind, image.notes.keeper_build), Checkpoint(index)
         )
@@ -151,24 +153,29 @@ class Checkpoints:
         """Does not block."""
         return bool(self._unpacked)
 
-    def _dump(self, container: Container, take_files: Callable[[], Capture]) -> tuple[Capture, Image]:
+    def _dump(
+        self,
+        container: Container,
+        take_files: Callable[[], Capture],
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> tuple[Capture, Image]:
         taken: list[Capture] = []
 
         def take_private_paths() -> frozenset[bytes]:
             taken.append(take_files())
             return frozenset(file.path for file in taken[-1].private)
 
-        image = criu.dump(self._criu, container.sandbox, take_private_paths)
+        image = criu.dump(self._criu, container.sandbox, take_private_paths, meanwhile)
         return taken[-1], image
 
-    def _earlier_pool(self, container: Container, batch: Batch) -> Blob | None:
+    def _earlier_pool(self, container: Container, batch: Batch) -> Blob:
         """Only the branch's own: a pool may hold pages that are no longer used, and they leave with a push."""
         record = container.last_checkpoint and self._graph.states.get(container.last_checkpoint.raw)
         if not (record and record.state.is_checkpoint and record.state.memory):
-            return None
+            return Blob()
         pool = record.state.memory.blob
         keys = [ref.key for ref, _ in reach.walk(self._store.peek, reach.of_blob(pool), bool)]
-        return pool if batch.keep(keys) else None
+        return pool if batch.keep(keys) else Blob()
 
     def _class(self, kind: RootKind, keeper_build: str) -> RestoreClass:
         parts = self._fingerprints.parts(kind)

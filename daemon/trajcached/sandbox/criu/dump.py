@@ -34,10 +34,12 @@ TakeFiles = Callable[[], frozenset[bytes]]
 
 
 @refusing_on_failure()
-def dump(criu: Criu, sandbox: Sandbox, take_files: TakeFiles) -> Image:
+def dump(
+    criu: Criu, sandbox: Sandbox, take_files: TakeFiles, meanwhile: Callable[[], object] = lambda: None
+) -> Image:
     """`take_files` is called while the processes are stopped, and only its last call counts.
 
-    If NotExact is raised, none does.
+    If NotExact is raised, none does. `meanwhile` is called while CRIU is at work.
     """
     criu.prepare()
     if not (sandbox.group and sandbox.group.can_freeze):
@@ -46,7 +48,7 @@ def dump(criu: Criu, sandbox: Sandbox, take_files: TakeFiles) -> Image:
     while True:
         attempt = _Dump(criu, sandbox, sandbox.group.freezer, take_files)
         try:
-            return attempt.take()
+            return attempt.take(meanwhile)
         except NotExactNow:
             runs_left -= attempt.ran_criu
             if not runs_left or pause > _LAST_PAUSE_SECONDS:
@@ -62,7 +64,7 @@ class _Dump:
         self._layout = Layout(self._pid)
         self.ran_criu = False
 
-    def take(self) -> Image:
+    def take(self, meanwhile: Callable[[], object]) -> Image:
         waits = Waits(self._freezer)
         with self._sandbox.frozen(), contextlib.ExitStack() as stack:
             # CRIU touches nothing until all that we know to refuse has been looked for.
@@ -76,21 +78,25 @@ class _Dump:
             self._keeper_files = {file_key(link): path for path, link in self._layout.keeper_files().items()}
             waits.start_again()
             self.ran_criu = True
-            warnings = self._run()
+            warnings = self._run(meanwhile)
         for sign, cause in _LOSSES.items():
             if sign in warnings:
                 raise NotExactNow(cause)
         return self._image
 
-    def _run(self) -> str:
+    def _run(self, meanwhile: Callable[[], object]) -> str:
         def enter() -> None:
             join(self._pid, "net")  # from inside, CRIU leaves that namespace alone
             self._criu.enter_mounts()
 
+        def prepare() -> None:
+            self._keeper_build = keeper_build(self._sandbox)
+            meanwhile()
+
         arguments = self._describe()
         return self._criu.run(
             lambda pass_on: [*arguments, "-D", f"/proc/self/fd/{pass_on(self._image.descriptor)}"],
-            Pause("post-dump", self._finish),
+            Pause("post-dump", self._finish, prepare),
             enter=enter,
         )
 
@@ -124,7 +130,7 @@ class _Dump:
         self._image.write_volatile_files(sandbox.save_volatile_files())
         self._image.write_notes(
             Notes(
-                keeper_build(sandbox),
+                self._keeper_build,
                 self._layout.external_mounts,
                 f"socket:[{self._channel}]",
                 self._keeper_files,

@@ -50,10 +50,14 @@ class NotExactNow(NotExact):
 
 
 class Pause(NamedTuple):
-    """CRIU waits at this one of its actions while `work` runs, and gives up if that raises."""
+    """CRIU waits at this one of its actions while `work` runs, and gives up if that raises.
+
+    `meanwhile` runs first, while CRIU is on its way there.
+    """
 
     action: str
     work: Callable[[], None]
+    meanwhile: Callable[[], object] = lambda: None
 
 
 @contextlib.contextmanager
@@ -191,6 +195,8 @@ class Criu:
             finally:
                 wire.close_all([reaching, going_on])
             try:
+                if pause:
+                    pause.meanwhile()
                 if pause and news.read(1):
                     pause.work()
                     with contextlib.suppress(BrokenPipeError):

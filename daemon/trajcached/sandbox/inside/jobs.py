@@ -1,11 +1,16 @@
 """One command in the keeper's care, from its start until the daemon lets go of it."""
 
+from __future__ import annotations
+
 import os
 import resource
 import time
-from typing import Any
 
 from . import processes, traffic, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 KILLED = 137
 # How long a process may outlive its command and not count as left: when it sleeps, and when it is at work.

@@ -3,17 +3,22 @@
 CRIU can copy it at any moment: it holds one socket, and otherwise only pipes and terminals.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import select
 import signal
 import socket
 import time
-from typing import Any
 
 from . import kernel_folders, linux, processes, traffic, users, volatile, walls, wire, without_cgroups
 from .jobs import KILLED, Job
 from .spawn import NotStarted, spawn
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _SETTLE_SECONDS = 0.005
 

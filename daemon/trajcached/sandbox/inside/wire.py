@@ -1,11 +1,16 @@
 """Messages with file descriptors, between the daemon and the processes that it starts."""
 
+from __future__ import annotations
+
 import marshal
 import os
 import socket
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _LENGTH = struct.Struct("I")
 _ROOM_FOR_DESCRIPTORS = socket.CMSG_SPACE(16 * 4)

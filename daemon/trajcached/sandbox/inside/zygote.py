@@ -1,5 +1,7 @@
 """Does once all that sandboxes have in common, then copies itself for each one."""
 
+from __future__ import annotations
+
 import contextlib
 import gc
 import os
@@ -7,10 +9,13 @@ import resource
 import signal
 import socket
 import sys
-from typing import Any
 
 from . import keeper, kernel_folders, linux, processes, walls, wire
 from .walls import STAGE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def main(descriptor: int) -> None:
