@@ -1,5 +1,6 @@
 """Immutable objects in LMDB. One process writes; any number read."""
 
+import ctypes
 import errno
 import os
 import threading
@@ -30,6 +31,8 @@ _OVERHEAD_BYTES = 64  # so that a batch of tiny objects spills before their keys
 _OBJECTS_PER_WRITE = 8192
 _CACHED_NODES = 4096
 _KEYS_PER_PAGE = 2000
+_WRITEBACK_SECONDS, _SYNC_FILE_RANGE_WRITE = 0.002, 2
+_libc = ctypes.CDLL(None)
 
 
 class Leaf(Struct, frozen=True, array_like=True, tag=0):
@@ -304,8 +307,14 @@ class Batch:
         if self._pending_bytes > _SPILL_BYTES:
             self._finish_spill()
             self._spilling = self._pending
-            self._spill = self.store._spills.submit(self._write, self._spilling, self._replaced)
+            committing = threading.Event()
+            self._spill = self.store._spills.submit(
+                self._write, self._spilling, self._replaced, committing.set
+            )
+            self._spill.add_done_callback(lambda _: committing.set())
             self.discard()
+            # Each put needs the interpreter's lock, and a commit does not. So only the commit is worth overlapping.
+            committing.wait()
         return digest
 
     def keep(self, keys: Collection[bytes]) -> bool:
@@ -335,7 +344,12 @@ class Batch:
     def _unwritten(self, key: bytes) -> bytes | None:
         return self._pending.get(key) or self._spilling.get(key)
 
-    def _write(self, objects: dict[bytes, bytes], replaced: dict[bytes, bytes]) -> None:
+    def _write(
+        self,
+        objects: dict[bytes, bytes],
+        replaced: dict[bytes, bytes],
+        on_commit: Callable[[], None] = lambda: None,
+    ) -> None:
         self.store._reserve(self, objects)
         # Split by key, chunks come before trees, and each page of the table is written about once.
         ordered = sorted(zip(objects, count()))
@@ -346,12 +360,21 @@ class Batch:
                 for key in replaced.keys() & keys:
                     self.store._patches.put(txn, key, objects[key], replaced[key])
                 cursor.putmulti([(key, objects[key]) for key in keys], overwrite=False)
+                on_commit()
 
     def _finish_spill(self) -> None:
         """A spill that failed stays, so that nothing which needs its objects can be committed."""
         if self._spill:
+            while not wait([self._spill], _WRITEBACK_SECONDS).done:
+                _start_writeback(self.store.folder / "data.mdb")
             self._spill.result()
             self._spill, self._spilling = None, {}
+
+
+def _start_writeback(path: Path) -> None:
+    """LMDB writes all of a commit's pages before it syncs any. This has the disk at work meanwhile."""
+    with open(path, "rb", 0) as file:
+        _libc.sync_file_range(file.fileno(), ctypes.c_long(0), ctypes.c_long(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def check_format(folder: Path, *, may_create: bool) -> None:
