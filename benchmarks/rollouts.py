@@ -170,6 +170,18 @@ def _print_row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
+def _first_rollouts(
+    sandboxes: Sandboxes, groups: Groups, repository: Repository, options: argparse.Namespace
+) -> tuple[Figures, Figures]:
+    """Ours and podman's, which take turns."""
+    ours, theirs = [], []
+    for _ in range(options.rounds):
+        with sandboxes.new_base("overlay", repository) as way:
+            ours.append(groups.run(way, 1, options.steps))
+        theirs.append(groups.run(sandboxes.way("podman", repository), 1, options.steps))
+    return _medians(ours), _medians(theirs)
+
+
 def _compare(sandboxes: Sandboxes, name: str, options: argparse.Namespace) -> Iterator[Row]:
     """Prints a row for each way and size of group, and gives the rows that have targets."""
     repository, groups = REPOSITORIES[name], Groups(REPOSITORIES[name])
@@ -200,11 +212,10 @@ def _compare(sandboxes: Sandboxes, name: str, options: argparse.Namespace) -> It
             )
             yield faster(f"All else, {where}", ours.rest, "podman", podman.rest, 15 if is_main else None)
             if options.first and is_main:
-                with sandboxes.new_base(driver, repository) as way_in:
-                    first = groups.run(way_in, 1, steps)
+                first, theirs = _first_rollouts(sandboxes, groups, repository, options)
                 work = f"Commands of the first rollout on a new base, {where}"
-                yield within(work, first.commands, "podman", podman.commands, 1.5)
-                yield within(f"That whole rollout, {where}", first.wall, "podman", podman.wall, 1.5)
+                yield within(work, first.commands, "podman", theirs.commands, 1.5)
+                yield within(f"That whole rollout, {where}", first.wall, "podman", theirs.wall, 1.5)
 
 
 def main() -> None:

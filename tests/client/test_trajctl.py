@@ -219,6 +219,15 @@ def test_siblings_continue_one_run_of_the_first_recipe(inside, shared, base, tmp
     assert b"differs" in inside("branch", first, recipe(tmp_path / "c.json", base="other"))[2]
 
 
+def test_a_sibling_cannot_ask_for_another_import_of_the_base(inside, tmp_path):
+    (tmp_path / "repo").mkdir()
+    first = recipe(tmp_path / "first.json", base="./repo")
+    status, _, err = inside(
+        "branch", first, recipe(tmp_path / "a.json", base="./repo", entropy={"id": "uuid"})
+    )
+    assert status == 2 and b"field 'entropy': differs" in err
+
+
 def test_branch_loads_little(trajctl, base):
     command = [sys.executable, "-X", "importtime", *TRAJCTL[1:], "branch", base, "-n", "3"]
     done = subprocess.run(command, env=trajctl.env, capture_output=True, text=True, check=True)

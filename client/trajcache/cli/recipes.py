@@ -199,6 +199,11 @@ def _continuing(parent: Recipe, sibling: Recipe) -> Recipe:
         raise InvalidInput(
             f"{sibling.source}: field 'base': differs from that of {parent.source}; leave it out"
         )
+    for option, unset in (("rootfs", False), ("times", "keep"), ("entropy", {})):
+        if getattr(sibling, option) not in (unset, getattr(parent, option)):
+            raise InvalidInput(
+                f"{sibling.source}: field {option!r}: differs from that of {parent.source}, which imports the base"
+            )
     shared = len(parent.steps)
     ours, theirs = (
         [(step.action, step.secrets, step.copied) for step in each.steps[:shared]]

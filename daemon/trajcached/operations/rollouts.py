@@ -1,5 +1,6 @@
 """What callers do with one branch: step it, read it, and release it."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -31,6 +32,8 @@ from trajcached.sandbox.criu import NotExact
 from trajcached.tables.branches import Branch, Cohort, ForkPoint
 
 Taken = tuple[StepOutcome, Branch]
+
+_log = logging.getLogger(__name__)
 
 
 class Rollouts:
@@ -233,9 +236,15 @@ class Rollouts:
                 except (TrajCacheError, OSError) as cause:
                     await self._engine.end(rollout, f"{RESTARTED}, and {NO_CHECKPOINT}{cause}")
 
+        async def spare_the_others(branch_id: BranchId) -> None:
+            try:
+                await put_to_sleep(branch_id)
+            except Exception:
+                _log.exception("branch %s could not be saved before the stop", branch_id)
+
         async with trio.open_nursery() as nursery:
             for branch_id in self._live_branches():
-                nursery.start_soon(put_to_sleep, branch_id)
+                nursery.start_soon(spare_the_others, branch_id)
         await in_thread(lambda _: self._containers.close_all())
 
     def _live_branches(self) -> list[BranchId]:

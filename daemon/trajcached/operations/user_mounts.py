@@ -88,9 +88,9 @@ class UserMounts:
         """A mount that completes after its caller has gone stays, and is listed."""
         at = path or self._folder / f"{target.state[:8]}-{os.urandom(4).hex()}"
         branch, seed = target.branch, os.urandom(32)
-        private = self._rollouts.private_folder.read(branch) if branch else ()
 
         def make(_: object) -> UserMount:
+            private = self._rollouts.private_folder.read(branch) if branch else ()
             fingerprint, start = self._engine.fingerprint(target.state), Start.now()
             state = self._graph.state(target.state)
             mount = self._mounter.mount(state, seed=seed, private=private, at=at, caller=caller)

@@ -37,6 +37,8 @@ _REMEMBERED_STATES = 32768
 _CANDIDATES, _DEEPEST_CHAIN, _LONGEST_ANCESTRY = 8, 6, 16
 _QUICK_LOOK, _CLOSE_LOOK = 8, 2048
 _SECONDS_AFTER_FAILURE, _SECONDS_AFTER_EVICTION = 600, 60
+# A sync would slow the rollouts that the anchor has just been built for. Only a power cut undoes it meanwhile.
+_SECONDS_BEFORE_SYNC = 30
 _DRAFT = ".draft"
 
 
@@ -175,7 +177,9 @@ class Anchors:
         if anchor.parent:
             anchor.parent.users += 1
         if not anchor_files.is_durable(anchor.folder):
-            threading.Thread(target=_make_durable, args=(anchor.folder,), daemon=True).start()
+            later = threading.Timer(_SECONDS_BEFORE_SYNC, _make_durable, [anchor.folder])
+            later.daemon = True
+            later.start()
 
     def _is_live(self, anchor: Anchor) -> bool:
         return self._anchors.get(_key(anchor.state)) is anchor

@@ -8,6 +8,7 @@ from trajfs.mounts import anchor_files, git_layers, plain
 from trajfs.mounts.children import begin_child
 from trajfs.mounts.protocol import Fetch, Log, encode
 from trajfs.store import Store
+from trajfs.trees import join
 
 
 def _fill(store: Store, folder: Path) -> None:
@@ -16,14 +17,16 @@ def _fill(store: Store, folder: Path) -> None:
     beneath = anchor_files.load(folder.with_name(record.parent), {}).stack if record.parent else None
     under = beneath.tree if beneath else None
     repositories = git_layers.repositories(store, tree, beneath, plain.work_trees(store, tree, under))
-    plain.write_layer(store, tree, folder, beneath=under, top=record.state.shown)
+    # Tracked files come first, so that the second of their copy has mostly passed by the end.
+    work_trees = tuple(each.work_tree for each in repositories)
+    plain.write_layer(store, tree, folder, beneath=under, top=record.state.shown, early=work_trees)
     copies = plain.Stack(tree, (folder, *(beneath.folders if beneath else ())))
     for each in repositories:
         if data := git_layers.served_index(store, tree, each, beneath, copies, lambda path: True):
             plain.overwrite(store, tree, folder, each.index_path, data)
-    if any(each.differing for each in repositories):
-        plain.wait_for_next_second()
-    anchor_files.finish(folder, tuple(each.work_tree for each in repositories))
+    tracked = (copies.status(join(each.work_tree, name)) for each in repositories for name in each.differing)
+    plain.wait_for_next_second(max((status.st_ctime_ns for status in tracked if status), default=0))
+    anchor_files.finish(folder, work_trees)
 
 
 def main() -> int:

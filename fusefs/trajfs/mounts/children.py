@@ -55,7 +55,7 @@ class Child:
             process = subprocess.Popen(
                 command, stdin=nothing, stdout=nothing, pass_fds=fds, cwd="/", start_new_session=True
             )
-        except OSError as error:
+        except Exception as error:
             started.set_exception(error)
             return
         started.set_result(process)

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from trajcache.errors import Damaged
 from trajfs import trees
-from trajfs.mounts import git_layers, plain
+from trajfs.mounts import git_layers, kernel, plain
 from trajfs.mounts.anchor_files import Anchor
 from trajfs.mounts.changes import links_of, with_ancestors
 from trajfs.mounts.git_layers import Repository
@@ -187,7 +187,7 @@ class Lowers:
             for path, data in (indexes or served()).items():
                 plain.overwrite(store, tree, folder, path, data)
             if any(path in sparse for each in repositories for path in each.doubtful_paths()):
-                plain.wait_for_next_second()
+                plain.wait_for_next_second(kernel.file_clock_ns())
 
         indexes = None if key in self.shared else served()
         return None if indexes == {} else self._plain_layer(held, key, fill)

@@ -3,7 +3,7 @@
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from msgspec import Struct
 from trajcache.errors import Damaged
 from trajfs import blobs, diff, trees
 from trajfs.mounts import kernel
-from trajfs.mounts.changes import escape_xattr, links_of, regrouped
+from trajfs.mounts.changes import escape_xattr, links_of, regrouped, with_ancestors
 from trajfs.mounts.git_index import DOT_GIT
 from trajfs.mounts.journal import write_all
 from trajfs.mounts.protocol import encode
@@ -64,17 +64,19 @@ def write_layer(
     beneath: Tree | None = None,
     only: Mapping[bytes, set[bytes]] | None = None,
     top: bytes = b"",
+    early: Iterable[bytes] = (),
     downloads: bool = True,
 ) -> None:
     """Write what the layers of `beneath` lack, and the folder `top`. `only` limits each directory to these names.
 
-    Without `downloads`, a chunk that is only on a remote counts as damage.
+    The folders in `early` are written before all others. Without `downloads`, a chunk that is only on a remote
+    counts as damage.
     """
     root, contents = bytes(folder / TREE), store if downloads else _Local(store)
     first_paths: dict[int, bytes] = {}
     handles: Handles = {}
     folders = []
-    for path, entry in _layer_entries(store, tree, beneath, only):
+    for path, entry in _layer_entries(store, tree, beneath, only, early):
         target = join(root, path)
         if entry.links > 1:
             first = first_paths.setdefault(links_of(store, tree.links).group_of[path], path)
@@ -118,18 +120,22 @@ def overwrite(store: Store, tree: Tree, folder: Path, path: bytes, data: bytes) 
         set_attributes(target, entry)
 
 
-def wait_for_next_second() -> None:
+def wait_for_next_second(copied_ns: int) -> None:
     """Git compares the second of a ctime, so it could miss an edit that is made in the second of a file's copy."""
-    second = kernel.file_clock_ns() // _SECOND_NS
-    while (now := kernel.file_clock_ns()) // _SECOND_NS == second:
+    while (now := kernel.file_clock_ns()) // _SECOND_NS == copied_ns // _SECOND_NS:
         time.sleep(1.005 - now % _SECOND_NS / _SECOND_NS)
 
 
 def _layer_entries(
-    store: Store, tree: Tree, beneath: Tree | None, only: Mapping[bytes, set[bytes]] | None
+    store: Store,
+    tree: Tree,
+    beneath: Tree | None,
+    only: Mapping[bytes, set[bytes]] | None,
+    early: Iterable[bytes] = (),
 ) -> Iterator[tuple[bytes, Entry]]:
     """Parents come first."""
     needed = regrouped(store, tree.links, beneath.links) if beneath else {}
+    leading_to_early = with_ancestors(early)
     pending: list[tuple[bytes, Entry, Entry | None]] = [(b"", tree.root, beneath.root if beneath else None)]
     while pending:
         path, entry, under = pending.pop()
@@ -143,6 +149,8 @@ def _layer_entries(
         }
         if only is None:
             inside |= {name: (old, new) for name, old, new in diff.changed_names(store, earlier, listing)}
+        for name in inside.keys() & leading_to_early.get(path, ()):
+            inside[name] = inside.pop(name)  # the last is taken first
         pending += [
             (join(path, name), new or _WHITEOUT, old) for name, (old, new) in inside.items() if old or new
         ]

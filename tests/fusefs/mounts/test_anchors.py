@@ -153,6 +153,7 @@ def test_a_mount_that_began_on_fuse_is_outdated_once_it_need_not_be(overlay, mon
 
 
 def test_an_anchor_that_may_not_have_reached_the_disk_is_dropped_after_a_reboot(overlay, monkeypatch):
+    monkeypatch.setattr(anchors, "_SECONDS_BEFORE_SYNC", 0)
     overlay.anchor(overlay.state(BALLAST))
     [marker] = eventually(lambda: list(overlay.home.glob("anchors/*/durable")), "it is on the disk")
     monkeypatch.setattr(kernel, "boot_id", lambda: "another")
@@ -161,6 +162,18 @@ def test_an_anchor_that_may_not_have_reached_the_disk_is_dropped_after_a_reboot(
     marker.unlink()
     overlay.restart()
     assert overlay.mounter.anchor_bytes() == 0
+
+
+def test_tracked_files_are_copied_first_and_not_in_the_second_in_which_the_anchor_is_finished(overlay):
+    repository = "mkdir -p m/repo; cd m/repo; git init -q; echo 1 >tracked; git add tracked"
+    overlay.anchor(overlay.state(f"{BALLAST}; cp -r ballast z; {repository}"))
+    [folder] = overlay.home.glob("anchors/*")
+
+    def copied_ns(pattern):
+        return min(path.lstat().st_ctime_ns for path in folder.glob(pattern))
+
+    assert copied_ns("**/tracked") <= min(copied_ns("**/ballast/*"), copied_ns("**/z/*"))
+    assert copied_ns("**/tracked") // 10**9 < copied_ns("work-trees") // 10**9
 
 
 def test_only_idle_anchors_are_evicted(overlay):

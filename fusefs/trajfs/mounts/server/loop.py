@@ -53,7 +53,7 @@ async def in_thread(work: Callable[[], None]) -> None:
         try:
             work()
             outcome.set_result(None)
-        except OSError as error:
+        except Exception as error:
             outcome.set_exception(error)
         os.eventfd_write(done, 1)
 
