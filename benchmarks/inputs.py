@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from benchmarks.harness import run
-from tests import fetch
 from tests.adapters import outside
+from tests.debian import debian
 from tests.support import eventually
 from trajcache import Client
 
@@ -14,7 +14,7 @@ def image() -> Path:
     folder, draft = outside.CACHE / "bench-image", outside.CACHE / "bench-image.draft"
     if not folder.exists():
         run("rm", "-rf", draft)
-        run("cp", "-a", fetch.debian(), draft)
+        run("cp", "-a", debian(), draft)
         run("find", draft / "dev", "-mindepth", "1", "-delete")  # ostree refuses device nodes
         run("cp", "-a", outside.django(), draft / "src")
         run("tar", "-cf", draft / "tests.tar", "-C", draft / "src", "tests", "docs")

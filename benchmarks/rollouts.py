@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 from benchmarks.harness import Row, duration, faster, run, scratch, within
 from benchmarks.repositories import REPOSITORIES, Repository
-from tests import fetch
 from tests.daemons import Daemon
+from tests.debian import debian
 from tests.podman_support import RUN_OPTIONS, Podman
 from trajcache import Client
 
@@ -125,7 +125,7 @@ class Sandboxes:
         self.podman = Podman(folder, kept_store=folder / "root")
         cleanup.callback(subprocess.run, ["umount", folder / "root/overlay"], capture_output=True)
         cleanup.callback(self.podman, "rm", "-af", "-t0")
-        run("tar", "-C", fetch.debian(), "--exclude=./dev/*", "-cf", folder / "base.tar", ".")
+        run("tar", "-C", debian(), "--exclude=./dev/*", "-cf", folder / "base.tar", ".")
         self.podman("import", "-q", folder / "base.tar", "base")
         (folder / "base.tar").unlink()
 
@@ -134,7 +134,7 @@ class Sandboxes:
             return partial(_container, self.podman, self._image(repository), commits=name == "commit")
         if name not in self._clients:
             self._clients[name] = self._cleanup.enter_context(Daemon(name)).client()
-            self._clients[name].import_path(fetch.debian(), rootfs=True, tag="base")
+            self._clients[name].import_path(debian(), rootfs=True, tag="base")
         steps: list[dict[str, object]] = [{"copy": {"from": str(repository.source()), "to": "/testbed"}}]
         steps += [{"argv": ["bash", "-c", f"cd /testbed; {command}"]} for command in _SETUP]
         task = self._clients[name].realize({"steps": steps, "reuse": "first"}, base="base")

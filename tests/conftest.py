@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.daemons import Daemon
-from tests.fetch import debian
+from tests.debian import debian
 from tests.support import require_root
 from trajfs.store import Store
 
