@@ -76,7 +76,11 @@ class ResolvedRecipe:
         lengths = range(self.nameable, 0, -1)
         chosen = (n for n in lengths if n > self.nameable - _NEAR_THE_END or n.bit_count() == 1)
         with self._naming_lock:
-            return {length: self._naming.prefix(length) for length in chosen}
+            named = {length: self._naming.prefix(length) for length in chosen}
+        # A step that a claim drops or moves may be the one that starts a process.
+        return {
+            length: each for length, each in named.items() if not (self.keeps_processes and each.relied_on)
+        }
 
     @cached_property
     def _policies(self) -> dict[bytes, Policy]:

@@ -125,3 +125,15 @@ def test_a_checkpoint_is_pushed_only_by_name_and_restored_only_with_leave(tmp_pa
         with pytest.raises(Refused, match="its signature is wrong"):
             client.branch(forged.id)
         assert client.space.fsck().is_clean
+
+
+def test_a_step_that_changes_no_file_still_starts_its_processes_in_a_recipe_that_keeps_them():
+    tools = {"serve": {"args": {}, "run": ["sh", "-c", "sleep 999 >/dev/null 2>&1 &"], "mutates": False}}
+    with criu_support.daemon(annotations={"tools": tools}) as daemon:
+        client = daemon.client()
+        recipe = recipe_of(client.empty(), "touch file", reuse="first")
+        client.realize(recipe)
+        recipe |= {"steps": [*recipe["steps"], {"tool": "serve"}], "keep_processes": True}
+        assert not client.lookup(recipe).hit
+        realized = client.realize(recipe)
+        assert realized.executed_steps == 1 and client.describe(client.branch(realized.state)[0]).branch.live
