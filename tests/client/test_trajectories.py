@@ -457,9 +457,16 @@ def test_an_atif_rollout_that_spans_files_counts_once(tmp_path):
         (tmp_path / name).write_text(json.dumps(record))
     (trajectory,) = read_trajectories(tmp_path / "trial/trajectory.json")
     assert commands(trajectory) == list("12345")
+    assert trajectory.missing == ("../other.json", "absent")
     assert measured(tmp_path / "trial")[:2] == (1, 5)
     with pytest.raises(InvalidInput, match="part of another rollout"):
         read_trajectories(tmp_path / "trial/summary.json")
+
+
+def test_a_missing_continuation_is_reported(tmp_path):
+    file = tmp_path / "trajectory.json"
+    file.write_text(json.dumps(atif(atif_step("1"), continued_trajectory_ref="cont.json")))
+    assert f"read only part of 1 rollout: {file} refers to 'cont.json'" in measured(file)[2]
 
 
 def test_the_subagents_of_claude_code_join_their_session_in_order_of_time(tmp_path):

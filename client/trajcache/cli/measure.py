@@ -123,6 +123,11 @@ def _read(session: Session, paths: Sequence[Path], toolbox: Toolbox) -> list[Tra
             f"no call that reaches a sandbox was recognized in {counted(len(empty), 'rollout')}, "
             f"such as {empty[0].source} (read as {empty[0].format})"
         )
+    if partial := [each for each in trajectories if each.missing]:
+        session.note(
+            f"read only part of {counted(len(partial), 'rollout')}: {partial[0].source} refers to "
+            f"{partial[0].missing[0][:200]!r}, which is not in or beneath its folder"
+        )
     if len(formats := sorted({each.format for each in trajectories})) > 1:
         session.note(f"read {', '.join(formats)}; a rollout that was saved in two formats counts twice")
     return trajectories

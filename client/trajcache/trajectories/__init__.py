@@ -35,7 +35,8 @@ class ToolCall(Struct, frozen=True):
 class Trajectory(Struct, frozen=True):
     """One rollout. Rollouts of one task have the same `task`: its id, or else the opening messages.
 
-    `includes` is the other files that hold parts of it, and so are no rollouts of their own.
+    `includes` is the other files that hold parts of it, and so are no rollouts of their own. `missing` is
+    those that it refers to, but that are not in or beneath its folder. Their calls are left out.
     """
 
     source: str
@@ -43,6 +44,7 @@ class Trajectory(Struct, frozen=True):
     task: str
     calls: list[ToolCall]
     includes: tuple[Path, ...] = ()
+    missing: tuple[str, ...] = ()
 
 
 def read_trajectories(
@@ -85,7 +87,7 @@ def _trajectory(record: Any, where: str, path: Path, toolbox: Toolbox, outputs: 
         check_values({"tool": call.tool, "arguments": call.arguments}, f"{where}: call {number}")
         if call.was_run and (action := translate(call.tool, call.arguments, toolbox)):
             calls.append(ToolCall(action, call.output if outputs else None, call.exit_code))
-    return Trajectory(where, kind, _task_id(record) or rollout.task, calls, rollout.includes)
+    return Trajectory(where, kind, _task_id(record) or rollout.task, calls, rollout.includes, rollout.missing)
 
 
 def _task_id(record: Any) -> str | None:

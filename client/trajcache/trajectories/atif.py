@@ -69,7 +69,9 @@ def read_atif(record: Any, where: str, path: Path) -> Rollout | None:
         return None
     task = next((text_of(step.message) for step in document.steps if step.source == "user"), "")
     # Terminus adds its first screen, which shows the name of the container.
-    return Rollout(task.partition("\nCurrent terminal state:")[0], calls, tuple(files.read))
+    return Rollout(
+        task.partition("\nCurrent terminal state:")[0], calls, tuple(files.read), tuple(files.missing)
+    )
 
 
 class _Files:
@@ -78,6 +80,7 @@ class _Files:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.read: dict[Path, None] = {}
+        self.missing: dict[str, None] = {}
 
     def follow(self, reference: str | None) -> _Document | None:
         if not reference:
@@ -87,6 +90,7 @@ class _Files:
         prefix = name.removesuffix(_USUAL_NAME) if name.endswith(_USUAL_NAME) else ""
         file = next(filter(os.path.isfile, (folder / (prefix + reference), folder / reference)), None)
         if file is None or not Path(os.path.abspath(file)).is_relative_to(os.path.abspath(folder)):
+            self.missing[reference] = None
             return None
         if (real := file.resolve()) in self.read or real == self.path.resolve():
             return None

@@ -24,11 +24,12 @@ class Recorded(Struct):
 
 
 class Rollout(Struct, frozen=True):
-    """`includes` is the other files that hold parts of it."""
+    """`includes` is the other files that hold parts of it, and `missing` those that could not be read."""
 
     task: str
     calls: list[Recorded]
     includes: tuple[Path, ...] = ()
+    missing: tuple[str, ...] = ()
 
 
 class Part(Struct):
