@@ -11,13 +11,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from sys import intern
 from typing import Any
-from urllib.parse import quote_from_bytes
+from urllib.parse import quote, quote_plus
 
 from trajcache.actions import Action
 from trajcache.bundle.hashed_secrets import HashedSecrets
 from trajcache.bundle.literals import Literals
 from trajcache.bundle.model import REDACTED
 from trajcache.bundle.values import exact_float, from_bytes, levels, to_bytes
+from trajcache.bundle.wrapping import unwrapped
 
 _MARKER = REDACTED.encode()
 # What stored output holds in place of a secret. Masking it again gets the gap declared.
@@ -39,13 +40,15 @@ _OPTION = re.compile(rb"--(?:password|token|api-key|access-token|auth-token|clie
 _NAME_ENDS = "KEY TOKEN SECRET PASSWORD PASSWD _PASS _PWD CREDENTIALS -token password api-key".split()  # noqa: SIM905
 _AFTER_NAME = b"|".join(b"(?<=%s=)" % end.encode() for end in _NAME_ENDS)
 
-_VALUE = rb"""[^\s"'`$<>{}\[\]()\\;&|,=][^\s"'`<>()\\;&|]{3,}+"""
+_VALUE = rb"""[^\s\0"'`$<>{}\[\]()\\;&|,=][^\s\0"'`<>()\\;&|]{3,}+"""
 
 # Each pattern starts with fixed text, which `re` finds far faster than one of several choices.
 _ASSIGNED = [
     # What goes on like code is passed over whole, so that no byte is looked at twice.
-    re.compile(rb"""=(?:%s)["']?(?:(%s)(?<!,)(?![^\s"'`<\\;&|])|%s)""" % (_AFTER_NAME, _VALUE, _VALUE)),
-    re.compile(rb"""%s[ \n]["']?([^\s"'`$<\[;&|-][^\s"'`;&|0-9]*[0-9][^\s"'`;&|]*)""" % _OPTION.pattern),
+    re.compile(rb"""=(?:%s)["']?(?:(%s)(?<!,)(?![^\s\0"'`<\\;&|])|%s)""" % (_AFTER_NAME, _VALUE, _VALUE)),
+    re.compile(
+        rb"""%s[ \n\0]["']?([^\s\0"'`$<\[;&|-][^\s\0"'`;&|0-9]*[0-9][^\s\0"'`;&|]*)""" % _OPTION.pattern
+    ),
     re.compile(rb"://[^\s/:@]{0,200}:([^\s/@$\[]{3,400})@"),
     re.compile(rb"Bearer ((?=[\w.~+/=-]{0,400}\d)[\w.~+/=-]{12,})"),
     re.compile(rb"uthorization: (?:Basic|[Tt]oken) ([\w+/=-]{8,})"),
@@ -115,12 +118,15 @@ def _spellings(secret: bytes) -> Iterator[bytes]:
     yield secret
     if len(secret) < 8:
         return
-    yield secret.hex().encode()
-    yield quote_from_bytes(secret, safe="").encode()
-    yield json.dumps(secret.decode(errors="replace"))[1:-1].encode()
+    text = secret.decode(errors="replace")
+    in_json = (json.dumps(text, ensure_ascii=escapes)[1:-1] for escapes in (True, False))
+    in_urls = quote(secret), quote(secret, safe=""), quote_plus(secret)
+    yield from map(str.encode, (secret.hex(), secret.hex().upper(), *in_urls, *in_json))
     for shift in range(3):
         # Only these characters are the same whatever stands before and after the secret.
-        yield base64.b64encode(bytes(shift) + secret)[(0, 2, 3)[shift] : (shift + len(secret)) * 4 // 3]
+        steady = slice((0, 2, 3)[shift], (shift + len(secret)) * 4 // 3)
+        yield base64.b64encode(bytes(shift) + secret)[steady]
+        yield base64.urlsafe_b64encode(bytes(shift) + secret)[steady]
     if b"\n" in secret:
         yield from (line for line in secret.splitlines() if len(line) >= 16)
 
@@ -158,7 +164,7 @@ class Scrubber:
         if secret and secret not in self._known:
             self._known.add(secret)
             self._clean.clear()
-            for spelling in _spellings(secret):
+            for spelling in set(_spellings(secret)):
                 self._literals.add(spelling)
 
     def add_entropy(self, seeded: bytes) -> None:
@@ -209,6 +215,8 @@ class Scrubber:
 
     def mask_bytes(self, text: bytes) -> bytes:
         spans = list(self._literals.spans(text)) if self._literals else []
+        if self._literals and (joined := unwrapped(text)):
+            spans += joined.places(list(self._literals.spans(joined.text)))
         if len(text) > _SHORT or _ANY_START.search(text):
             spans += _given_away(text)
             for pattern in _SHAPED:

@@ -17,7 +17,7 @@ class DecisionPayloads:
         self._scrubber = scrubber
         self._masked: set[str] = set()
 
-    def of(self, record_id: str, body: Decision) -> dict[str, Any]:
+    def of(self, record_id: str, body: Decision, has_masked_step: bool) -> dict[str, Any]:
         seen = {"view": _view(body), "read_set": body.read_set}
         reply = body.reply is not None and with_text_arguments(assistant_message(body.reply))
         said = {"message": body.message, "reasoning_summary": body.reasoning_summary, "reply": reply}
@@ -36,8 +36,15 @@ class DecisionPayloads:
         if tokens := {name: list(values) for name in TOKENS if (values := getattr(body, name))}:
             # Token ids spell their text out, so they stay only beside text that is known to be clean.
             unchecked = (body.prompt_token_ids and body.view is None) or not (reply or body.message)
-            masked["tokens"] = self._scrubber.withheld() if unchecked or record_id in self._masked else tokens
+            spells_action = not reply and (has_masked_step or self._is_masked(body.proposal))
+            withhold = unchecked or spells_action or record_id in self._masked
+            masked["tokens"] = self._scrubber.withheld() if withhold else tokens
         return masked
+
+    def _is_masked(self, value: Any) -> bool:
+        before = self._scrubber.masked
+        self._scrubber.mask(value)
+        return self._scrubber.masked != before
 
 
 def _view(body: Decision) -> Any:

@@ -53,7 +53,7 @@ class Draft:
         self.bindings: dict[str, set[str]] = {}
         self.omissions: Counter[str] = Counter()
         self.notes = Notes(identifiers={"trajectory": TRAJECTORY_ID})
-        self._redacted: list[str] = []
+        self.redacted: dict[str, None] = {}
         self._masked = 0
 
     def node(
@@ -93,7 +93,7 @@ class Draft:
     def declare_masking(self, where: str) -> None:
         if self.scrubber.masked != self._masked:
             self._masked = self.scrubber.masked
-            self._redacted.append(where)
+            self.redacted[where] = None
 
     def edge(self, cause: str, effect: str, relation: str) -> None:
         self.edges.append(Edge(f"{relation}:{cause}:{effect}", cause, effect, relation))
@@ -120,8 +120,8 @@ class Draft:
         rights: Rights,
     ) -> Bundle:
         """`still_open` says why the boundary has not closed, or is empty."""
-        if self._redacted:
-            self.omissions["places where credentials or entropy are masked"] = len(self._redacted)
+        if self.redacted:
+            self.omissions["places where credentials or entropy are masked"] = len(self.redacted)
         omitted = [f"{what}: {count}" for what, count in sorted(self.omissions.items()) if count]
         if still_open:
             completeness = Completeness("open", still_open, omitted)
@@ -144,7 +144,7 @@ class Draft:
             self.verifier_results,
             self.rewards,
             Transform(TOOL, [*operations, "credential_masking"]),
-            Disclosure(reasoning, "included", "included_with_secret_redaction", self._redacted),
+            Disclosure(reasoning, "included", "included_with_secret_redaction", list(self.redacted)),
             rights,
             UNSEALED,
             {EXTENSION: plain(self.notes)},

@@ -8,6 +8,8 @@ import base64
 import re
 from collections.abc import Callable, Iterator
 
+from trajcache.bundle.wrapping import unwrapped
+
 _PIECES = [
     re.compile(pattern)
     for pattern in (
@@ -56,7 +58,10 @@ class HashedSecrets:
 
 def _pieces(text: bytes) -> set[bytes]:
     pieces = {piece for pattern in _PIECES for piece in pattern.findall(text)}
-    for word in set(_BASE64.findall(text)):
+    words = set(_BASE64.findall(text))
+    if joined := unwrapped(text):
+        words.update(_BASE64.findall(joined.text))
+    for word in words:
         if len(word) % 4 == 0:
             decoded = base64.b64decode(word).strip()
             # Registries and HTTP encode user:password.

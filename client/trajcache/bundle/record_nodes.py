@@ -153,15 +153,16 @@ class RecordNodes:
 
     def _decision(self, record: Record, body: records.Decision) -> Node:
         draft, actor = self._draft, (self._mask(body.actor), "agent")
-        node = self._node(record, "decision_context", actor, self._payloads.of(record.id, body))
+        caused = (self._steps.position(record.branch, record.step + at) for at in range(body.steps))
+        decisions = [position.decision for position in takewhile(bool, caused) if position]
+        payload = self._payloads.of(record.id, body, any(name in draft.redacted for name in decisions))
+        node = self._node(record, "decision_context", actor, payload)
         before = self._anchor(node, record, "depends_on", record.step - 1)
         if body.continues in self._records:
             draft.edge(body.continues, record.id, "continues")
         if body.proposal is not None:
             self._unexecuted(record, body, actor, before)
             return node
-        caused = (self._steps.position(record.branch, record.step + at) for at in range(body.steps))
-        decisions = [position.decision for position in takewhile(bool, caused) if position]
         if before and record.id in self._follows:
             decisions.append(self._reply_alone(record, actor, before))
         for decision in decisions:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from trajcache.bundle.checks import notes_of
 from trajcache.bundle.credentials import Scrubber
 from trajcache.bundle.decision_payloads import without_tokens
+from trajcache.bundle.differences import without_difference
 from trajcache.bundle.draft import IMPLEMENTATION, TOOL, TRAJECTORY_ID
 from trajcache.bundle.model import (
     CORE,
@@ -27,7 +28,7 @@ from trajcache.bundle.model import (
     Transform,
 )
 from trajcache.bundle.turns import Rollouts
-from trajcache.bundle.values import member, plain
+from trajcache.bundle.values import member, pick, plain
 from trajcache.bundle.writing import digest, named
 from trajcache.errors import InvalidInput, Refused
 from trajcache.messages import messages_in
@@ -133,6 +134,10 @@ class _Redaction:
     def apply(self) -> Bundle:
         for name, fields in _WRITTEN.items():
             self._scrubber.learn([getattr(row, field) for row in self._rows[name] for field in fields])
+        for name, fields in _WRITTEN_IN_SECTIONS.items():
+            self._scrubber.learn([getattr(getattr(self._bundle, name), field) for field in fields])
+        foreign = {name: value for name, value in self._bundle.extensions.items() if name != EXTENSION}
+        self._scrubber.learn([self._bundle.bindings, foreign])
         rows = {
             name: [self._row(row, fields) for row in self._rows[name]] for name, fields in _WRITTEN.items()
         }
@@ -143,7 +148,7 @@ class _Redaction:
             bindings = {
                 name: [v if v == UNAVAILABLE else REDACTED for v in vs] for name, vs in bindings.items()
             }
-        foreign = {name: value for name, value in self._bundle.extensions.items() if name != EXTENSION}
+        extensions = self._masked("extensions", foreign)
         if self.touched:
             # Token ids would spell out whatever was taken from the text.
             rows["nodes"] = [
@@ -155,7 +160,7 @@ class _Redaction:
         return replace(
             self._bundle,
             bindings={name: sorted(set(values)) for name, values in bindings.items()},
-            extensions=self._masked("extensions", foreign),
+            extensions=extensions,
             **rows,
             **sections,
         )
@@ -200,6 +205,9 @@ class _Redaction:
             payload["patches"] = REDACTED
         if member(payload, "subagent_trajectories") and {"outputs", "commands", "views"} & set(self._content):
             payload["subagent_trajectories"] = REDACTED
+        why = {"admission": "reason", "branch": "inexact"}.get(node.kind)
+        if why and pick(payload, why, str, "") and {"outputs", "paths"} & set(self._content):
+            payload[why] = without_difference(payload[why])
         if node.kind == "branch" and self._bindings_go and isinstance(payload, dict):
             payload |= dict.fromkeys(payload.keys() & {"job", "task"}, REDACTED)
         if node.kind != "decision_context":

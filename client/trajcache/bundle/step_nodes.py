@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from trajcache.actions import Action, Limits
 from trajcache.bundle.credentials import Scrubber, is_credential
+from trajcache.bundle.differences import without_quoted_lines
 from trajcache.bundle.draft import CALLER, RUNTIME, Actor, Draft
 from trajcache.bundle.model import OUTSIDE_SCOPE, UNAVAILABLE, Node
 from trajcache.bundle.source import History, Part
@@ -203,7 +204,7 @@ class StepNodes:
             if label:
                 payload[key] = self._scrubber.mask_text(label)
         if branch.inexact:
-            payload["inexact"] = self._scrubber.mask_text(branch.inexact)
+            payload["inexact"] = self._scrubber.mask_text(without_quoted_lines(branch.inexact))
             draft.omissions["forks of live branches that may differ from their parents"] += 1
         held = draft.state(state, branch.forked_at, name)
         time = time_of(branch.created_ns)
@@ -239,7 +240,7 @@ class StepNodes:
             call["owner"] = step.owner
         draft.node(decision, "decision", CALLER, "proposed", began, call, sequence=sequence, before=before)
         grant = granted(scrubber, step.action)
-        grant["reason"] = scrubber.mask_text(step.reason)
+        grant["reason"] = scrubber.mask_text(without_quoted_lines(step.reason))
         grant = self._grants.setdefault(encode_sorted(grant), grant)  # Most steps have one of a few.
         draft.node(admission, "admission", RUNTIME, "admitted", began, grant, sequence=sequence)
         effect = self._effect(step, stem, receipt, last.state, began).node_id

@@ -1,7 +1,9 @@
 import base64
 import hashlib
+import io
+import json
 import random
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 import pytest
 
@@ -251,3 +253,107 @@ def test_a_masked_answer_inside_a_later_view_is_no_target(past):
     (line,) = bundles.to_chat(past.of(branch, TRAIN))
     assert [message["weight"] for message in line["messages"] if "weight" in message] == [0, 1]
     assert [entry["target"] for entry in line["trajcache"]["transitions"]] == [False, True]
+
+
+LONG_SECRET = hashlib.sha512().hexdigest().encode()
+
+
+@pytest.mark.parametrize(
+    "spelled",
+    [
+        base64.encodebytes(LONG_SECRET + b"\n"),
+        base64.encodebytes(b"HOME=/root\n" * 6 + LONG_SECRET).replace(b"\n", b"\r\n")[82:],
+        LONG_SECRET.hex("\n", -30).encode(),
+    ],
+    ids=["base64", "on a terminal", "xxd -p"],
+)
+def test_an_encoding_that_is_wrapped_into_lines_is_masked(spelled):
+    scrubber = Scrubber()
+    scrubber.learn_environment({b"API_KEY": LONG_SECRET})
+    masked = scrubber.mask_bytes(b"w" * 76 + b"\n" + b"w" * 60 + spelled + b" after")
+    before, after = masked.split(b"[REDACTED]")
+    assert before.startswith(b"w" * 76 + b"\n" + b"w" * 60) and len(before) < 150
+    assert after.endswith(b" after") and len(after) < 14
+
+
+def test_a_secret_that_was_only_ever_printed_in_wrapped_base64_is_masked(past):
+    branch, printed = past.fork(), base64.encodebytes(LONG_SECRET + b"\n")
+    past.step(branch, sh("echo $KEY | base64", secrets={"KEY": past.hash_secret(LONG_SECRET)}), printed)
+    assert printed[8:30] not in everything(past, branch)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        quote,
+        quote_plus,
+        lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+        lambda text: text.encode().hex().upper(),
+        lambda text: base64.urlsafe_b64encode(text.encode()).decode(),
+    ],
+)
+def test_each_usual_dialect_of_an_encoding_is_masked(spell):
+    scrubber, secret = Scrubber(), 'a/b+c "é" ???>>>12'
+    scrubber.learn_environment({b"API_KEY": secret.encode()})
+    assert len(scrubber.mask_text(spell(secret)).replace("[REDACTED]", "")) <= 3
+
+
+def test_a_credential_among_variables_that_nul_bytes_divide_is_masked_everywhere(past):
+    branch = past.fork()
+    past.step(branch, "env -0", b"DB_PASSWORD=hunter-2\0HOME=/root\0")
+    past.step(branch, "echo $DB_PASSWORD", b"hunter-2\n")
+    past.step(branch, "cat /proc/7/cmdline", b"login\0--password\0hunter-3\0me\0")
+    assert [node.payload["stdout"] for node in nodes_of(past.of(branch), "observation").values()] == [
+        "DB_PASSWORD=[REDACTED]\0HOME=/root\0",
+        "[REDACTED]\n",
+        "login\0--password\0[REDACTED]\0me\0",
+    ]
+
+
+def test_the_lines_in_which_two_runs_differed_are_not_exported(client):
+    """They are cut short, and may be another rollout's, so no credential in them can be recognized."""
+    options = {"env": {"API_KEY": LONG_SECRET.decode()}, "reuse": "confirmed"}
+    for branch in client.branch(client.empty(), 2):
+        result = branch.sh("echo $(cat /proc/self/stat | cksum) $API_KEY", **options)
+    assert LONG_SECRET[:20].decode() in result.reason
+    client.export(branch, exported := io.BytesIO(), format="bundle")
+    assert LONG_SECRET[:20] not in exported.getvalue() and b"stdout line 1" in exported.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "difference"),
+    [("outputs", "stdout line 1 was 'private', then ''"), ("paths", "private differed")],
+)
+def test_redaction_reaches_what_a_reason_says_of_two_runs(past, content, difference):
+    past.step(branch := past.fork(), "work")
+    bundle = past.of(branch)
+    (admission,) = nodes_of(bundle, "admission").values()
+    admission.payload["reason"] = f"runs of this step have differed ({difference}), so only `first` reuses it"
+    bundle.nodes[0].payload["inexact"] = f"step 1 differed when it was replayed ({difference})"
+    assert b"private " not in (data := bundles.dumps(bundles.redact(bundle, content=[content])))
+    assert b"'private'" not in data and b"so only `first`" in data
+
+
+def test_redaction_learns_a_credential_from_another_producers_extension(past):
+    past.step(branch := past.fork(), "cat notes", SECRET)
+    bundle = past.of(branch)
+    bundle.extensions["org.example/v1"] = {"api_key": SECRET.decode()}
+    assert b"horse" not in bundles.dumps(bundles.redact(bundle))
+
+
+def test_token_ids_go_when_only_an_extension_held_the_redacted_text(past):
+    past.step(branch := past.fork(), "work")
+    decision = past.add(branch, Decision(view="Go.", message="On it.", token_ids=(4712,)))
+    bundle = past.of(branch)
+    bundle.extensions["org.example/v1"] = {"reply": "Ask Ada."}
+    assert nodes_of(bundles.redact(bundle, texts=["Ada"]))[decision].payload["tokens"] == "[REDACTED]"
+
+
+@pytest.mark.parametrize("masked", ["step", "proposal", None])
+def test_token_ids_go_with_a_masked_action_that_no_reply_holds(past, masked):
+    branch, command = past.fork(), "export API_KEY=hunter2-hunter2"
+    past.step(branch, command if masked == "step" else "true")
+    proposal = {"proposal": {"command": command}, "steps": 0} if masked == "proposal" else {}
+    decision = past.add(branch, Decision(view="Go.", message="On it.", token_ids=(4712,), **proposal))
+    tokens = nodes_of(past.of(branch))[decision].payload["tokens"]
+    assert tokens == ("[REDACTED]" if masked else {"token_ids": [4712]})
