@@ -17,6 +17,7 @@ def test_a_deployment_answers_as_swe_rex_does_and_its_shell_forks(user, debian):
         "read": "by hand\n",
         "stuck": "CommandTimeoutError",
         "after": ["hello later once\n", 0],
+        "after its end": ["steady\nhello later once\n", 0],
         "absent": ["FileNotFoundError", "FileNotFoundError", "SessionDoesNotExistError"],
         "alone": "1 unset\n",
         "reopened": ["/\n", 0],

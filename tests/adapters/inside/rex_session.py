@@ -55,6 +55,10 @@ seen["stuck"] = say(runtime, "trap '' INT; sleep 600", **typing, timeout=0.5)
 asyncio.run(runtime.run_in_session(rex.BashInterruptAction()))
 seen["after"] = say(runtime, "WHO=later; greet")
 
+say(runtime, "echo ready steady", expect=["ready "])
+runtime._shells["default"]._program.wait()
+seen["after its end"] = say(runtime, "greet")
+
 seen["absent"] = [
     outcome(runtime.read_file(rex.ReadFileRequest(path="/absent"))),
     outcome(runtime.execute(rex.Command(command="absent"))),

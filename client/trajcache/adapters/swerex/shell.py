@@ -39,6 +39,11 @@ class Shell:
     async def run(self, action: BashAction) -> BashObservation:
         if self._program is None:
             self._unread = b""
+        elif self._program.exit_code is not None:
+            # It ended after its last match, so the action is the shell's, and follows what it went on to print.
+            self._unread += self._program.read()
+            self.close()
+        if self._program is None:
             if not (action.is_interactive_command or action.expect):
                 return await self._run_to_its_end(action)
             self._program = await self._start(action.command)
@@ -85,11 +90,12 @@ class Shell:
             merge_stderr=True,
             timeout=action.timeout,
         )
+        output, self._unread = self._unread + result.stdout, b""
         if result.ending == "timeout":
-            self._unread = result.stdout
+            self._unread = output
             raise _timed_out(action)
         exit_code = None if action.check == "ignore" else result.exit_code
-        return BashObservation(output=_plain(result.stdout), exit_code=exit_code)
+        return BashObservation(output=_plain(output), exit_code=exit_code)
 
     def _check_syntax(self, command: str) -> None:
         """No line of a faulty command may run. This machine's bash is quick to ask, but only the image's can refuse."""
