@@ -76,6 +76,7 @@ class _Dump:
                 stack.enter_context(connections.locked(self._pid))
             self._channel = self._layout.channel()
             self._keeper_files = {file_key(link): path for path, link in self._layout.keeper_files().items()}
+            self._keeper_build = keeper_build(self._sandbox)  # before CRIU maps its own code into the keeper
             waits.start_again()
             self.ran_criu = True
             warnings = self._run(meanwhile)
@@ -89,14 +90,10 @@ class _Dump:
             join(self._pid, "net")  # from inside, CRIU leaves that namespace alone
             self._criu.enter_mounts()
 
-        def prepare() -> None:
-            self._keeper_build = keeper_build(self._sandbox)
-            meanwhile()
-
         arguments = self._describe()
         return self._criu.run(
             lambda pass_on: [*arguments, "-D", f"/proc/self/fd/{pass_on(self._image.descriptor)}"],
-            Pause("post-dump", self._finish, prepare),
+            Pause("post-dump", self._finish, meanwhile),
             enter=enter,
         )
 
