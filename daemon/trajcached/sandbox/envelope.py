@@ -6,7 +6,7 @@ from trajcached.sandbox.inside.spawn import DEFAULT_PATH
 from trajcached.sandbox.inside.volatile import HOST_NAME
 
 # Part of every fingerprint. Raise it with any change to what a step can see or do.
-ENVELOPE_VERSION = 2
+ENVELOPE_VERSION = 3
 
 UMASK = 0o022
 

@@ -43,10 +43,22 @@ def test_users_groups_and_homes(image):
         )
 
 
+def test_the_default_user_has_the_home_and_groups_that_the_image_gives_root(image):
+    output(image, "sed -i s,:/root:,:/srv:, /etc/passwd; echo crew:x:2000:root >> /etc/group")
+    assert output(image, "echo $(id -G) $HOME") == "0 2000 /srv\n"
+    output(image, "rm /etc/passwd /etc/group")
+    assert output(image, "echo $(id -G) $HOME") == "0 /root\n"
+
+
+def test_a_user_starts_in_a_working_directory_that_only_root_can_reach(image):
+    output(image, "mkdir /root/app; echo hello > /root/app/file; chmod 700 /root")
+    ran = run(image, "cat file /root/app/file", user="nobody", cwd=b"/root/app")
+    assert ran[1:] == ("hello\n", "cat: /root/app/file: Permission denied\n")
+
+
 def test_an_ordinary_user_has_no_power(image):
     assert output(image, "grep -c 'Cap\\(Eff\\|Prm\\):.0*$' /proc/self/status", user="nobody") == "2\n"
     assert "Permission denied" in run(image, "touch /etc/new", user="nobody").err
-    assert run(image, "true", user="nobody", cwd=b"/root").finish.exit_code == 126
     assert "Permission denied" in run(image, "cat /proc/1/environ", user="nobody").err
 
 

@@ -207,13 +207,13 @@ class Keeper:
 
     def _spawn(self, request: dict[str, Any], streams: list[int], extra: list[int], mark: int) -> int:
         user = users.resolve(request["user"])
-        if self._rootless and (user.uid or user.gid):
+        if self._rootless and request["user"] and (user.uid or user.gid):
             raise users.UnknownUser("only a daemon that runs as root can run a step as another user")
         env = {
             name: value for name, value in {b"HOME": user.home, **request["env"]}.items() if value is not None
         }
         cwd = os.path.join(self._default_cwd, request["cwd"])
-        switch = None if self._rootless or user is users.ROOT else user
+        switch = None if self._rootless or user.has_ids_of(users.ROOT) else user
         try:
             with processes.marking(mark):
                 return spawn(request["argv"], env, cwd, switch, streams or request["terminal"], extra)

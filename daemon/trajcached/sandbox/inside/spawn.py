@@ -30,17 +30,17 @@ def spawn(
     The keeper takes on the user's ids for a moment, because spawning is far cheaper than forking Python.
     """
     try:
+        os.chdir(cwd)  # as root, because Docker starts a user even where that user could not go
+    except OSError as error:
+        linux.raise_if_fault(error)
+        raise NotStarted(_CANNOT_RUN, b"cannot change to " + cwd, str(error.strerror)) from None
+    try:
         if user:
             for stream in [streams] if isinstance(streams, bytes) else streams:
                 os.chown(stream, user.uid, user.gid)  # or the step could not open /dev/stdout
             os.setgroups(user.groups)
             os.setresgid(user.gid, user.gid, 0)
             os.setresuid(user.uid, user.uid, 0)
-        try:
-            os.chdir(cwd)
-        except OSError as error:
-            linux.raise_if_fault(error)
-            raise NotStarted(_CANNOT_RUN, b"cannot change to " + cwd, str(error.strerror)) from None
         return _search_and_start(argv, env, streams, extra)
     finally:
         if user:

@@ -17,14 +17,15 @@ class User:
     def __init__(self, uid: int, gid: int, groups: list[int], home: bytes) -> None:
         self.uid, self.gid, self.groups, self.home = uid, gid, groups, home
 
+    def has_ids_of(self, other: "User") -> bool:
+        return (self.uid, self.gid, self.groups) == (other.uid, other.gid, other.groups)
+
 
 ROOT = User(0, 0, [0], b"/root")
 
 
 def resolve(spelling: bytes) -> User:
-    """Takes what Docker's USER does: a name or a uid, and optionally a colon and a group or gid."""
-    if not spelling:
-        return ROOT
+    """Takes what Docker's USER does: a name or a uid, and optionally a colon and a group or gid. Empty is uid 0."""
     name, _, group = spelling.partition(b":")
     account = _find(_table("/etc/passwd", 6), name or b"0")
     if account and _is_id(account[3]):
@@ -64,7 +65,8 @@ def _find(table: list[list[bytes]], name: bytes) -> list[bytes] | None:
 def _table(path: str, columns: int) -> list[list[bytes]]:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            text = file.read(_MOST_BYTES) if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else b""
+            status = os.fstat(file.fileno())
+            text = file.read(min(status.st_size, _MOST_BYTES)) if stat.S_ISREG(status.st_mode) else b""
     except OSError as error:
         linux.raise_if_fault(error)
         return []
