@@ -23,6 +23,7 @@ _INTO_CGROUP = 1 << 33
 _SIGKILL, _SIGCHLD = 9, 17
 _CLOSE_ON_EXEC = 1
 _NEW_SESSION = 0x80
+_DEFAULT_SIGNALS, _EVERY_SIGNAL = 0x04, b"\xff" * 128
 _OPAQUE_WORDS = 128  # more than either of posix_spawn's structures takes
 _SET_DUMPABLE, _SET_NAME, _SET_SECCOMP, _DROP_BOUND = 4, 15, 22, 24
 
@@ -85,7 +86,9 @@ def spawn(
     _libc.posix_spawnattr_init(attributes)
     variables = [b"%s=%s" % pair for pair in env.items()]
     vectors = [(ctypes.c_char_p * (len(words) + 1))(*words) for words in (argv, variables)]
-    failure = _libc.posix_spawnattr_setflags(attributes, _NEW_SESSION)
+    # Otherwise glibc leaves its own two signals ignored.
+    _libc.posix_spawnattr_setsigdefault(attributes, _EVERY_SIGNAL)
+    failure = _libc.posix_spawnattr_setflags(attributes, _NEW_SESSION | _DEFAULT_SIGNALS)
     if isinstance(streams, bytes):
         failure = failure or _libc.posix_spawn_file_actions_addopen(actions, 0, streams, os.O_RDWR, 0)
         streams = [0, 0]
