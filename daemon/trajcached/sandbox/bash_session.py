@@ -124,7 +124,7 @@ class Shell(Struct, frozen=True, array_like=True):
             lines.append(b"cd -- %b 2>&%d || { trap - EXIT; exit 126; }" % (quoted(cwd), _ERR))
         # Functions are printed with their patterns as they are, and their aliases already expanded.
         lines += (b"shopt -s extglob", self.functions)
-        lines += (_COMMAND.sub(rb"builtin \g<0>", commands) for commands in (self.aliases, self.traps))
+        lines += (_restoring(command) for command in _COMMAND.findall(self.aliases + self.traps))
         last = [
             b"shopt -u " + _named(self.shell_options, False),
             b"shopt -s " + _named(self.shell_options, True),
@@ -226,6 +226,13 @@ def read_report(data: bytes) -> tuple[Shell | None, int | None]:
         aliases,
     )
     return shell, exit_code
+
+
+def _restoring(command: bytes) -> bytes:
+    """The end of the script would set off a trap on RETURN, so that one is set only then."""
+    if command.startswith(b"trap ") and command.endswith(b" RETURN\n"):
+        return b"builtin trap -- %b RETURN" % quoted(rb"\builtin " + command)
+    return b"builtin " + command
 
 
 def _named(options: Mapping[bytes, bool], wanted: bool) -> bytes:

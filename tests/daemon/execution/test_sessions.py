@@ -320,3 +320,10 @@ def test_a_session_outlasts_a_low_limit_on_open_files(shared_daemon):
     [branch] = client.branch(client.empty())
     assert branch.sh("ulimit -n 32; kept=yes; exec 21>file; echo hi >&21", session="main").stderr == b""
     assert branch.sh("echo $kept; cat file", session="main").stdout == b"yes\nhi\n"
+
+
+def test_a_trap_on_return_does_not_run_between_steps(branch):
+    said(branch, "set -u; f() { local file=x; trap 'echo removing $file' RETURN; }; f")
+    for _ in range(2):
+        assert said(branch, "echo usable") == "usable\n"
+    assert said(branch, "file=y; . /dev/null") == "removing y\n"
