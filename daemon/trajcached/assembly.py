@@ -165,7 +165,7 @@ def assemble(
         from trajcached.fleet.transfers import Transfers
 
         transfers = Transfers(db, member, targets, recipes, engine, admission)
-        tasks.append(member.run)
+        tasks.append(partial(member.run, budget))
     parts = Parts(
         **asdict(db),
         config=config,

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 
@@ -26,6 +27,7 @@ from trajcached.fleet.locations import Locations
 from trajcached.fleet.losses import write_off
 from trajcached.fleet.publishing import Publisher
 from trajcached.fleet.remote_packs import RemotePacks
+from trajcached.space.budget import Budget
 
 _log = logging.getLogger(__name__)
 _FINDERS = 32
@@ -83,7 +85,7 @@ class Member(Remote):
             if self._auto_push:
                 self._auto_push.add_name(lease)
 
-    async def run(self) -> None:
+    async def run(self, budget: Budget) -> None:
         """When cancelled, gives automatic pushes a last chance, and waits for every thread that uses the store."""
         pusher = threading.Thread(target=self._auto_push.run if self._auto_push else None, name="pusher")
         pusher.start()
@@ -92,7 +94,9 @@ class Member(Remote):
                 nursery.start_soon(
                     repeat, "renewing leases", self._config.lease_seconds / 5, self._renew_leases
                 )
-                nursery.start_soon(repeat, "looking after the remote", _TEND_SECONDS, self._tend)
+                nursery.start_soon(
+                    repeat, "looking after the remote", _TEND_SECONDS, partial(self._tend, budget)
+                )
         finally:
             with trio.CancelScope(shield=True):
                 await in_thread(lambda _: self._close(pusher))
@@ -158,12 +162,13 @@ class Member(Remote):
             for lease in () if self.bucket.trouble else self._leases:
                 nursery.start_soon(trio.to_thread.run_sync, lease.renew)
 
-    async def _tend(self) -> None:
+    async def _tend(self, budget: Budget) -> None:
         if self.bucket.trouble:
             await in_thread(lambda _: self.bucket.probe())
         if lost := set(self.contents.lost):
             self.contents.lost -= lost
-            await in_thread(lambda _: write_off(self._db, lost))
+            # A state that is evicted during a sweep would cost its new descendants their contents.
+            await budget.alone(lambda _: write_off(self._db, lost))
 
     def _close(self, pusher: threading.Thread) -> None:
         if self._auto_push:
