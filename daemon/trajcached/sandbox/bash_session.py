@@ -190,7 +190,8 @@ def step_argv(command: bytes) -> list[bytes]:
     """
     restore = b"[[ -r /proc/self/fd/%d ]] || exit 126; . /proc/self/fd/%d" % (DESCRIPTOR, DESCRIPTOR)
     closed = b"%d>&- %d>&- %d>&-" % (DESCRIPTOR, _OUT, _ERR)
-    run = b"builtin eval -- %b >&%d 2>&%d %b" % (quoted(command), _OUT, _ERR, closed)
+    # `&&` keeps `set -e` and a trap on ERR from judging the status again. Behind `builtin`, both still work inside.
+    run = b"builtin eval -- %b >&%d 2>&%d %b && builtin :" % (quoted(command), _OUT, _ERR, closed)
     # The session goes on, so its trap on EXIT is not due.
     finish = rb'builtin printf "\0status %%d" $? >&%d; %b; builtin trap - EXIT' % (DESCRIPTOR, _REPORT)
     text = b"{ %b; %b; %b; } %d>&1 %d>&2 >/dev/null 2>&1" % (restore, run, finish, _OUT, _ERR)

@@ -327,3 +327,10 @@ def test_a_trap_on_return_does_not_run_between_steps(branch):
     for _ in range(2):
         assert said(branch, "echo usable") == "usable\n"
     assert said(branch, "file=y; . /dev/null") == "removing y\n"
+
+
+def test_the_status_of_a_step_is_not_a_second_failure(branch):
+    assert branch.sh("trap 'echo failed >>log' ERR; false", session="main").exit_code == 1
+    said(branch, "set -e; trap 'echo exited >>log' EXIT")
+    assert branch.sh("X=kept; test -e absent && echo present", session="main").exit_code == 1
+    assert said(branch, "cat log; echo $X") == "failed\nkept\n"
