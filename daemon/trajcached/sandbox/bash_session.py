@@ -32,6 +32,7 @@ _UNCARRIED_OPTION = re.compile(
 _QUOTED = rb""""(?:[^"\\]|\\.)*+"|\$'(?:[^'\\]|\\.)*+'|'[^']*+'|\\."""
 _TO_THE_LINES_END = rb"(?:%b|[^\n])*+\n" % _QUOTED
 _DECLARATION = re.compile(rb"declare -[-\w]+ (\w+)" + _TO_THE_LINES_END, re.DOTALL)
+_CONVERTING = re.compile(rb"declare -(\w*[iluc]\w*) (\w+)=")
 _COMMAND = re.compile(rb"(?:trap|alias) " + _TO_THE_LINES_END, re.DOTALL)
 _ESCAPE = re.compile(rb"\\([0-7]{1,3}|.)", re.DOTALL)
 _CONTROLS = dict(zip(b"abeEfnrtv", b"\a\b\x1b\x1b\f\n\r\t\v", strict=True))
@@ -114,7 +115,7 @@ class Shell(Struct, frozen=True, array_like=True):
             *(b"pushd -n -- " + directory for directory in reversed(stacked)),
             b"umask %b; set -- %b" % (self.umask, self.arguments),
             b"unset -v %b %b" % (_PRESET, b" ".join(name for name in inherited if is_shell_name(name))),
-            b"".join(self.variables.values()),
+            b"".join(map(_declaring, self.variables.values())),
             *(
                 b"unset -v " + name if value is None else b"export %b=%b" % (name, quoted(value))
                 for name, value in variables.items()
@@ -227,6 +228,15 @@ def read_report(data: bytes) -> tuple[Shell | None, int | None]:
         aliases,
     )
     return shell, exit_code
+
+
+def _declaring(line: bytes) -> bytes:
+    """An attribute that converts values may have come after this one, so it is given last. `08` is no integer."""
+    if not (found := _CONVERTING.match(line)) or b"n" in found[1]:
+        return line
+    flags, name = found.groups()
+    plain = flags.translate(None, b"ilucr") or b"-"
+    return b"declare -%b %b=%bdeclare -%b %b\n" % (plain, name, line[found.end() :], flags, name)
 
 
 def _restoring(command: bytes) -> bytes:

@@ -334,3 +334,10 @@ def test_the_status_of_a_step_is_not_a_second_failure(branch):
     said(branch, "set -e; trap 'echo exited >>log' EXIT")
     assert branch.sh("X=kept; test -e absent && echo present", session="main").exit_code == 1
     assert said(branch, "cat log; echo $X") == "failed\nkept\n"
+
+
+def test_a_value_is_not_converted_by_an_attribute_that_came_after_it(branch):
+    said(branch, "month=08 name=Ann list=(1+1); declare -ir month; declare -lx name; declare -i list")
+    assert said(branch, "declare -p month name list") == (
+        'declare -ir month="08"\ndeclare -xl name="Ann"\ndeclare -ai list=([0]="1+1")\n'
+    )
