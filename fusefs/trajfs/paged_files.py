@@ -5,6 +5,7 @@ each distinct page lies once in a pool, at a slot that it keeps from version to 
 make up each file. Both are ordinary blobs.
 """
 
+import errno
 import mmap
 import os
 from collections import defaultdict
@@ -99,7 +100,9 @@ def unpack(reader: Reader, pool: Blob, index: Blob, folder: str) -> None:
                 pieces[number].append((descriptor, offset, start, end))
         for offset, chunk in blobs.extents(reader, pool):
             for descriptor, at, start, end in pieces[offset // CHUNK_BYTES]:
-                os.pwrite(descriptor, memoryview(chunk)[start:end], at)
+                piece = memoryview(chunk)[start:end]
+                if os.pwrite(descriptor, piece, at) < len(piece):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), folder)
 
 
 class _DistinctPages:
