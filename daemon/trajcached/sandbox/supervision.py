@@ -22,7 +22,9 @@ _READ_BYTES = 1 << 16
 _MOST_UNSENT = 16 << 20
 # No pipe holds more, and a terminal holds less.
 _MOST_BUFFERED = 1 << 20
-_CHECK_SECONDS = 0.1
+# What a step has written is measured more often the sooner it could reach its limit.
+_SHORTEST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.1, 1
+_FASTEST_BYTES_PER_SECOND = 10e9
 # Measuring what a step wrote may take at most one part in this many of its time.
 _CHECK_SHARE = 10
 # A keeper that takes longer than this to end a command is killed, and its sandbox with it.
@@ -82,7 +84,9 @@ class Supervision:
         now = time.monotonic()
         timeout = self._command.limits.timeout_seconds
         deadline = math.inf if timeout is None else now + timeout
-        next_check = now + _CHECK_SECONDS
+        soonest = (self._command.limits.written_bytes or math.inf) / _FASTEST_BYTES_PER_SECOND
+        pause = min(max(soonest, _SHORTEST_CHECK_SECONDS), _LONGEST_CHECK_SECONDS)
+        next_check = now + pause
         stopping = False
         while True:
             ready = [fd for fd, _ in self._poll.poll(max(0, min(deadline, next_check) - now) * 1000)]
@@ -110,7 +114,7 @@ class Supervision:
                 self._end("timeout")
             elif now >= next_check:
                 self._check_written()
-                next_check = now + max(_CHECK_SECONDS, (time.monotonic() - now) * _CHECK_SHARE)
+                next_check = now + max(pause, (time.monotonic() - now) * _CHECK_SHARE)
             if self.ending and not stopping:
                 stop()
                 now = time.monotonic()

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from functools import lru_cache
 
 from . import linux
 
@@ -70,5 +71,10 @@ def _table(path: str, columns: int) -> list[list[bytes]]:
     except OSError as error:
         linux.raise_if_fault(error)
         return []
+    return _rows(text, columns)
+
+
+@lru_cache(2)
+def _rows(text: bytes, columns: int) -> list[list[bytes]]:
     rows = (line.strip().split(b":") for line in text.splitlines() if b"\0" not in line)
     return [row for row in rows if len(row) >= columns and _is_id(row[2]) and not row[0].startswith(b"#")]
