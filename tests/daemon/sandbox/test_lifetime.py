@@ -57,6 +57,7 @@ def test_nothing_is_inherited_from_the_daemon(sandbox, workspace):
     with start_daemon(workspace, script) as daemon:
         seen = daemon.communicate("\n")[0]
     assert seen == repr(output(sandbox, script)) + "\n"
+    assert seen.count("0" * 16) == 2  # no signal is blocked or ignored
     assert f"\\n{min(16384, resource.getrlimit(resource.RLIMIT_NOFILE)[1])}\\n" in seen
 
 

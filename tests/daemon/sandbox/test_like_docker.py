@@ -24,7 +24,6 @@ ls /sys /sys/class/net; cat /sys/class/net/lo/mtu; ls /sys/firmware
 mkdir /sys/fs/cgroup/memory/own /sys/own 2>/dev/null || echo read-only
 cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes cpu.max cpu/cpu.cfs_{quota,period}_us 2>/dev/null
 ischroot; echo $?
-grep -E '^Sig(Ign|Blk)' /proc/self/status
 [ "$(stat -Lc %d:%i /proc/1/root/)" = "$(stat -c %d:%i /)" ] && echo same root
 [ "$(stat -Lc %i /proc/1/ns/pid)" = "$(stat -Lc %i /proc/self/ns/pid)" ] && echo same namespace
 tr '\\0' '\\n' < /proc/1/environ | grep ^PATH=
