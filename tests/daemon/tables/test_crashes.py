@@ -1,6 +1,7 @@
 """Short runs of benchmarks/crashes.py, and the cases that chance would seldom reach."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -44,11 +45,17 @@ def test_a_full_disk_refuses_work_and_loses_none(tmp_path):
             for work in (
                 lambda: client.import_path(tmp_path),
                 lambda: client.write_file(base, "large", large),
-                lambda: client.sh(base, "head -c 30M /dev/urandom > large"),
                 lambda: client.commit(daemon.folder / "wide"),
             ):
                 with pytest.raises(LimitExceeded, match=r"full|No space|free"):
                     work()
+            # The filesystem fails a step, unless the disk guard has stopped it first.
+            try:
+                result = client.sh(base, "head -c 30M /dev/urandom > large")
+            except LimitExceeded as error:
+                assert re.search(r"full|No space|free", str(error))
+            else:
+                assert (result.ending, result.state, result.ok) == ("disk", base, False)
             for signal_number in (signal.SIGKILL, signal.SIGTERM):
                 daemon.stop(signal_number)
                 disk.fill()
