@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO
 
 from trajfs.objects import CHUNK_BYTES, DIGEST_BYTES, HOLE, INDEX_FANOUT, Blob, Kind
+from trajfs.pieces import split
 from trajfs.store import Batch, Reader
 
 _ZEROS = bytes(CHUNK_BYTES)
@@ -29,8 +30,7 @@ def height(size: int) -> int:
 
 
 def children(reader: Reader, digest: bytes) -> list[bytes]:
-    data = b"" if digest == HOLE else reader.get(Kind.INDEX, digest)
-    return [data[at : at + DIGEST_BYTES] for at in range(0, len(data), DIGEST_BYTES)]
+    return [] if digest == HOLE else list(split(reader.get(Kind.INDEX, digest), DIGEST_BYTES))
 
 
 def chunk_digests(
@@ -86,8 +86,7 @@ def write(batch: Batch, data: bytes) -> Blob:
     if len(data) <= CHUNK_BYTES:
         digest = _put_chunk(batch, data)
         return Blob(digest, len(data), int(digest == HOLE and bool(data)))
-    chunks = (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
-    return patch(batch, Blob(), enumerate(chunks), len(data))
+    return patch(batch, Blob(), enumerate(split(data, CHUNK_BYTES)), len(data))
 
 
 def write_stream(batch: Batch, source: IO[bytes], size: int) -> Blob:

@@ -4,7 +4,6 @@ LMDB never shrinks its file, but a page that it may overwrite can just as well b
 show the list of such pages, so this reads the list from the file, in the layout of LMDB 0.9 on a 64-bit machine.
 """
 
-import ctypes
 import errno
 import os
 import struct
@@ -13,6 +12,7 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 
 from trajcache.errors import Refused
+from trajfs.mounts.kernel import punch_hole
 from trajfs.store import Store
 
 _HEADER = struct.Struct("=QHHHH")  # page number, padding, flags, end of the node offsets, start of the nodes
@@ -22,11 +22,7 @@ _NUMBER = struct.Struct("=Q")
 _MAGIC_AND_VERSION = (0xBEEFC0DE, 1)
 _NO_PAGE = 2**64 - 1
 _BRANCH_PAGE = _BIG_VALUE = 1
-_PUNCH_HOLE_KEEP_SIZE = 3
 _RUNS_PER_TURN = 500
-
-_fallocate = ctypes.CDLL(None, use_errno=True).fallocate
-_fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
 def return_free_pages(store: Store) -> Iterator[None]:
@@ -82,13 +78,14 @@ class _Pages:
 
     def punch(self, first: int, count: int) -> None:
         assert first > 1 and first + count - 1 <= self._last_page
-        size = self._page_bytes
-        if _fallocate(self._descriptor, _PUNCH_HOLE_KEEP_SIZE, first * size, count * size):
-            if (code := ctypes.get_errno()) == errno.EOPNOTSUPP:
-                raise Refused(
-                    "the store's filesystem has no sparse files, so its free pages cannot be returned"
-                )
-            raise OSError(code, os.strerror(code))
+        try:
+            punch_hole(self._descriptor, first * self._page_bytes, count * self._page_bytes)
+        except OSError as error:
+            if error.errno != errno.EOPNOTSUPP:
+                raise
+            raise Refused(
+                "the store's filesystem has no sparse files, so its free pages cannot be returned"
+            ) from None
 
     def _records(self, number: int) -> Iterator[tuple[int, int, int, bytes]]:
         page = self._read(number)

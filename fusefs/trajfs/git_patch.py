@@ -14,6 +14,7 @@ from trajcache.text.display import counted
 from trajcache.text.hunks import hunks, is_text
 from trajfs import blobs, diff, trees
 from trajfs.objects import CHUNK_BYTES, Blob, Entry
+from trajfs.pieces import split
 from trajfs.state import State
 from trajfs.store import Reader
 
@@ -179,7 +180,7 @@ class Patch:
                 if start // CHUNK_BYTES in kept:
                     yield b"\xff" + start.to_bytes(4, "little") + CHUNK_BYTES.to_bytes(3, "little")
                 else:
-                    pieces = _split(blobs.read(self._reader, new, start, CHUNK_BYTES), _MOST_INSERTED)
+                    pieces = split(blobs.read(self._reader, new, start, CHUNK_BYTES), _MOST_INSERTED)
                     yield b"".join(bytes([len(piece)]) + piece for piece in pieces)
 
         yield b"delta %d\n" % sum(map(len, delta()))
@@ -208,17 +209,13 @@ def _varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
-def _split(data: bytes, size: int) -> Iterator[bytes]:
-    return (data[at : at + size] for at in range(0, len(data), size))
-
-
 def _packed(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """Deflated, as lines of base 85 that each start with their length."""
 
     def lines(data: bytes) -> bytes:
         return b"".join(
             b"%c%s\n" % (_LENGTH_LETTERS[len(line)], base64.b85encode(line, pad=True))
-            for line in _split(data, _LINE_BYTES)
+            for line in split(data, _LINE_BYTES)
         )
 
     deflater, waiting = zlib.compressobj(1), b""

@@ -5,7 +5,6 @@ each distinct page lies once in a pool, at a slot that it keeps from version to 
 make up each file. Both are ordinary blobs.
 """
 
-import errno
 import mmap
 import os
 from collections import defaultdict
@@ -19,6 +18,7 @@ from zlib_ng import zlib_ng
 
 from trajcache.errors import Damaged
 from trajfs import blobs
+from trajfs.host_files import write_all
 from trajfs.objects import CHUNK_BYTES, Blob, Kind
 from trajfs.store import Batch, Reader
 
@@ -100,9 +100,7 @@ def unpack(reader: Reader, pool: Blob, index: Blob, folder: str) -> None:
                 pieces[number].append((descriptor, offset, start, end))
         for offset, chunk in blobs.extents(reader, pool):
             for descriptor, at, start, end in pieces[offset // CHUNK_BYTES]:
-                piece = memoryview(chunk)[start:end]
-                if os.pwrite(descriptor, piece, at) < len(piece):
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), folder)
+                write_all(descriptor, memoryview(chunk)[start:end], at)
 
 
 class _DistinctPages:

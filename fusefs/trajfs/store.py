@@ -21,6 +21,7 @@ from msgspec import Struct
 from trajcache.errors import Damaged, LimitExceeded, Refused
 from trajcache.text.display import size_text
 from trajfs import patches
+from trajfs.host_files import replace_file
 from trajfs.keyset import KeySet
 from trajfs.objects import FORMAT_VERSION, KEY_BYTES, Entry, Kind, Listing, kind_of
 
@@ -381,12 +382,7 @@ def check_format(folder: Path, *, may_create: bool) -> None:
     # A plain file, so that a newer store is refused before LMDB touches it.
     marker = folder / "format"
     if may_create and not marker.exists():
-        draft = folder / "format.new"
-        with draft.open("w") as file:
-            file.write(f"{FORMAT_VERSION}\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.rename(marker)
+        replace_file(marker, b"%d\n" % FORMAT_VERSION)
     found = marker.read_text().strip()
     if found != str(FORMAT_VERSION):
         raise Refused(

@@ -6,8 +6,8 @@ import msgspec
 
 from trajcache.errors import Damaged, LimitExceeded
 from trajcache.names import BranchId
-from trajcached.base.durable import replace_file
 from trajcached.tables.branches import Branch
+from trajfs.host_files import replace_file
 from trajfs.mounts import PrivateFiles
 
 _decode = msgspec.msgpack.Decoder(PrivateFiles).decode

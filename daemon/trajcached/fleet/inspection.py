@@ -28,6 +28,7 @@ from trajfs.objects import (
     Kind,
     Listing,
 )
+from trajfs.pieces import split
 from trajfs.state import MOST_SESSION_BYTES, MOST_SESSIONS, WORKSPACE_FOLDERS, LinkGroups, State, read_links
 from trajfs.store import Batch, Fork, Leaf, decode_node
 
@@ -130,8 +131,7 @@ class Inspection:
             data = self._read(Kind.INDEX, digest)
             sound = 0 < len(data) <= INDEX_FANOUT * DIGEST_BYTES and not data.endswith(HOLE)
             _require(sound, "a file's index is malformed")
-            starts = range(0, len(data), DIGEST_BYTES)
-            inner = [self._index(data[at : at + DIGEST_BYTES], level - 1) for at in starts]
+            inner = [self._index(child, level - 1) for child in split(data, DIGEST_BYTES)]
             end = (len(inner) - 1) * INDEX_FANOUT ** (level - 1) + inner[-1][1]
             self._indexes[digest, level] = sum(held for held, _ in inner), end
             self._batch.put(Kind.INDEX, data)

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from trajcache.errors import Damaged, InvalidInput, NotFound
 from trajcache.names import StateId
-from trajcached.base.durable import replace_file
 from trajcached.cache.database import Database
 from trajcached.tables.ledger import Table
+from trajfs.host_files import replace_file
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey

@@ -5,10 +5,9 @@ can be read and checked alone. Frames of trees, file indexes and link tables com
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
-from typing import TypeVar
 
 import msgspec
 import zstandard
@@ -18,8 +17,7 @@ from trajcache.errors import Damaged
 from trajcache.hashing import Domain, encode
 from trajcache.names import Name
 from trajfs.objects import KEY_BYTES, Kind
-
-T = TypeVar("T")
+from trajfs.pieces import split
 
 FRAME_BYTES = 256 << 10
 PACK_BYTES = 16 << 20
@@ -76,25 +74,10 @@ class PackIndex(Struct, frozen=True, array_like=True, dict=True):
         return [0, *accumulate(size for size, _ in self.frames)]
 
     def keys(self, frame: int) -> list[bytes]:
-        keys = self.frames[frame][1]
-        return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
+        return list(split(self.frames[frame][1], KEY_BYTES))
 
 
 decode_index = msgspec.msgpack.Decoder(PackIndex).decode
-
-
-def grouped(items: Iterable[T], size_of: Callable[[T], int], full: int) -> Iterator[list[T]]:
-    """Runs of neighbours, each of which ends once its size has reached `full`."""
-    group: list[T] = []
-    size = 0
-    for item in items:
-        group.append(item)
-        size += size_of(item)
-        if size >= full:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 def make_frame(objects: list[tuple[bytes, bytes]]) -> Frame:

@@ -15,6 +15,7 @@ from trajcached.fleet.packs import Frame, PackName
 from trajcached.fleet.remote_packs import RemotePacks
 from trajfs import reach
 from trajfs.objects import KEY_BYTES, Kind
+from trajfs.pieces import grouped
 from trajfs.reach import Ref
 from trajfs.state import State
 from trajfs.store import Store
@@ -158,7 +159,7 @@ class Upload:
         heads: dict[PackName, bytes] = {}
         packers = ThreadPoolExecutor(_PACKERS, "packer")
         try:
-            runs = () if is_small else packs.grouped(unsent.chunks, lambda ref: ref.span, _RUN_BYTES)
+            runs = () if is_small else grouped(unsent.chunks, lambda ref: ref.span, _RUN_BYTES)
             sending = [packers.submit(self._send_chunks, run, heads) for run in runs]
             metadata = list(self._frames(unsent.metadata))
             for future in as_completed(sending):
@@ -179,19 +180,13 @@ class Upload:
         self._progress(self._sent_bytes)
 
     def _send_chunks(self, chunks: list[Ref], heads: dict[PackName, bytes]) -> int:
-        frames: list[Frame] = []
-        size = sent = 0
-        for frame in self._frames(ref.key for ref in chunks):
-            if size > 3 * packs.PACK_BYTES // 2:
-                sent += self._put((), [], frames, heads)
-                frames, size = [], 0
-            frames.append(frame)
-            size += len(frame.data)
-        return sent + self._put((), [], frames, heads)
+        frames = self._frames(ref.key for ref in chunks)
+        groups = grouped(frames, lambda frame: len(frame.data), 3 * packs.PACK_BYTES // 2 + 1)
+        return sum(self._put((), [], group, heads) for group in groups)
 
     def _frames(self, keys: Iterable[bytes]) -> Iterator[Frame]:
         objects = ((key, self._read(key)) for key in keys)
-        for group in packs.grouped(objects, lambda pair: len(pair[1]) + KEY_BYTES, packs.FRAME_BYTES):
+        for group in grouped(objects, lambda pair: len(pair[1]) + KEY_BYTES, packs.FRAME_BYTES):
             self._remote.check_open()
             yield packs.make_frame(group)
 

@@ -20,6 +20,7 @@ from trajcached.operations.resolved_recipes import ResolvedRecipe
 from trajcached.operations.rollouts import Taken
 from trajcached.rpc.bridge import STOPPING, Bridge, Caller
 from trajcached.rpc.parts import Parts
+from trajfs.pieces import grouped
 
 R = TypeVar("R", pb.ImportRequest, pb.PutFilesRequest, AttachMemoryRequest)
 M = TypeVar("M", bound=Message)
@@ -111,13 +112,4 @@ def to_the_last(first: R, rest: Iterator[R]) -> Iterator[R]:
 
 def in_batches(messages: Iterable[M]) -> Iterator[list[M]]:
     """Lists of about one piece's size."""
-    batch: list[M] = []
-    size = 0
-    for message in messages:
-        batch.append(message)
-        size += message.ByteSize() + 8
-        if size >= wire.PIECE_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+    return grouped(messages, lambda message: message.ByteSize() + 8, wire.PIECE_BYTES)

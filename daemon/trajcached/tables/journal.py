@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trajcache.errors import LimitExceeded
-from trajcached.base.durable import sync_folder
+from trajfs.host_files import sync_path
 
 _HEADER = struct.Struct("<II")
 _SWITCH_BYTES = 4 << 20
@@ -24,7 +24,7 @@ class Journal:
         self._active, self._spare = (os.open(path, os.O_RDWR | os.O_CREAT, 0o600) for path in self._paths)
         self._length = 0
         self._spare_is_empty = False
-        sync_folder(folder)
+        sync_path(folder)
 
     def leftovers(self) -> Iterator[bytes]:
         """The whole records that an earlier process wrote, in no particular order."""

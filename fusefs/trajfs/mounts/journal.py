@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from trajfs.host_files import write_all
 from trajfs.mounts.protocol import JOURNAL_FILE, Drafts, decode_drafts, encode
 
 _LENGTH = struct.Struct("<I")
@@ -63,12 +64,6 @@ def replay(folder: Path) -> Drafts:
     for draft in total.nodes.values():
         draft.chunks = {number: slot for number, slot in draft.chunks.items() if slot >= 0}
     return total
-
-
-def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
-    """A short write is followed by one that says why."""
-    while (written := os.pwrite(fd, data, offset)) < len(data):
-        data, offset = data[written:], offset + written
 
 
 def _write(fd: int, step: Drafts, offset: int) -> int:

@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from trajcache.errors import Damaged
 from trajfs import blobs, diff, trees
+from trajfs.host_files import write_all
 from trajfs.mounts import kernel
 from trajfs.mounts.changes import escape_xattr, links_of, regrouped, with_ancestors
 from trajfs.mounts.git_index import DOT_GIT
-from trajfs.mounts.journal import write_all
 from trajfs.mounts.protocol import encode
 from trajfs.objects import CHUNK_BYTES, Entry, Kind, Listing
 from trajfs.state import Tree

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from trajfs.entropy import PrivateFiles
+from trajfs.host_files import sync_path
 from trajfs.mounts import fuse_driver, upper
 from trajfs.mounts.changes import Base, Intake
 from trajfs.mounts.mount import MountSpec
@@ -31,10 +32,10 @@ class Record(Struct, frozen=True):
         draft = folder / f"{_RECORD_FILE}.new"
         draft.write_bytes(msgspec.msgpack.encode(self))
         if durably:
-            _sync(draft)
+            sync_path(draft)
         draft.rename(folder / _RECORD_FILE)
         if durably:
-            _sync(folder)
+            sync_path(folder)
 
 
 def load(folder: Path) -> Record | None:
@@ -52,17 +53,9 @@ def forget(folder: Path) -> None:
 def make_durable(folder: Path) -> None:
     for path in (folder / _RECORD_FILE, folder, folder.parent):
         try:
-            _sync(path)
+            sync_path(path)
         except FileNotFoundError:
             return
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 class Abandoned:

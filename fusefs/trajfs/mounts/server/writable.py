@@ -9,8 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trajfs import blobs
+from trajfs.host_files import write_all
 from trajfs.mounts import kernel
-from trajfs.mounts.journal import Journal, write_all
+from trajfs.mounts.journal import Journal
 from trajfs.mounts.protocol import CHUNKS_FILE, AddView, Draft, Drafts
 from trajfs.mounts.server.view import Folder, Inode, Table, View
 from trajfs.objects import CHUNK_BYTES, Entry

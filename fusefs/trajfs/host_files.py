@@ -1,12 +1,12 @@
-"""Files that survive a power cut."""
+"""Writes to the host's files that are whole, or survive a power cut."""
 
 import os
 from functools import partial
 from pathlib import Path
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -21,4 +21,10 @@ def replace_file(path: Path, data: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.rename(path)
-    sync_folder(path.parent)
+    sync_path(path.parent)
+
+
+def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
+    """A short write is followed by one that says why."""
+    while (written := os.pwrite(fd, data, offset)) < len(data):
+        data, offset = data[written:], offset + written
