@@ -28,6 +28,7 @@ from tests.podman_support import make_tiny_rootfs, private_podman
 from tests.support import eventually, require_programs, require_root
 from trajcache.errors import InvalidInput, LimitExceeded, NotFound, Refused, Unavailable
 from trajfs import exporting
+from trajfs.editor import Editor
 from trajfs.importing import ImportLimits, import_reference, resolve_reference
 from trajfs.oci_format import ARCHITECTURE
 from trajfs.state import RunConfig
@@ -159,6 +160,40 @@ def test_a_layer_is_read_as_podman_reads_it_and_a_tar_as_gnu_tar_does(store, lay
         assert imported(store, folder).id == imported(store, mounted, rootfs=True).id
     subprocess.run(["tar", "-xpf", "plain.tar", "--numeric-owner", "-C", "out"], cwd=tmp_path, check=True)
     assert len({imported(store, tmp_path / form, rootfs=True).id for form in ("plain.tar", "out")}) == 1
+
+
+@pytest.mark.parametrize("upper", [member("a", b"new"), member(".wh.a")])
+def test_a_file_that_outlives_its_hard_link_is_as_if_it_never_had_one(store, layout, upper):
+    first, plain = member("a", b"old"), member("b", b"old")
+    linked, apart = (
+        imported(store, layout.finish(layout.image(tar_of(first, second), tar_of(upper))))
+        for second in (hard_link("b", "a"), plain)
+    )
+    assert linked.id == apart.id
+
+
+@pytest.mark.parametrize("whiteout", ["a/.wh.x", "./a/.wh..wh..opq"])
+@pytest.mark.parametrize(("new", "shown"), [(symlink("a", "b"), b"->b"), (member("a"), b"")])
+def test_whiteouts_of_a_replaced_folder_delete_nothing_else(store, layout, new, shown, whiteout):
+    image = layout.image(tar_of(member("a/x"), member("b/x")), tar_of(new, member(whiteout)))
+    assert files_of(store, imported(store, layout.finish(image))) == {"a": shown, "b": None, "b/x": b""}
+
+
+def test_a_folder_is_searched_once_however_often_it_is_marked_opaque(store, layout, monkeypatch):
+    searched, names = [], Editor.names
+    monkeypatch.setattr(Editor, "names", lambda self, path: searched.append(path) or names(self, path))
+    upper = tar_of(*(member(f"d/{name}") for number in range(3) for name in (number, ".wh..wh..opq")))
+    state = imported(store, layout.finish(layout.image(tar_of(member("d/old")), upper)))
+    assert (set(files_of(store, state)), searched) == ({"d", "d/0", "d/1", "d/2"}, [b"d"])
+
+
+def test_a_layer_may_go_on_after_a_whole_end_marker(store, layout):
+    def image(zeros):
+        return layout.finish(layout.image(tar_of(member("a"))[:512] + bytes(zeros) + b"junk" * 50_000))
+
+    assert files_of(store, imported(store, image(1024))) == {"a": b""}
+    with pytest.raises(InvalidInput, match="data follows its end"):
+        imported(store, image(512))
 
 
 def test_a_layer_writes_through_symlinks_inside_the_image(store, layout):
@@ -355,6 +390,13 @@ def test_a_malformed_reference_never_reaches_skopeo(reference, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(InvalidInput, match="is not an image reference"):
         resolve_reference(reference)
+
+
+def test_a_password_in_a_reference_is_not_repeated(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(InvalidInput, match="skopeo login") as refusal:
+        resolve_reference("docker://me:hunter2@registry.example/app:1")
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_trajctl_pulls_an_image_and_steps_get_its_settings(layout, registry, shared_daemon, tmp_path):

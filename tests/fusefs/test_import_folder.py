@@ -1,3 +1,4 @@
+import ctypes
 import errno
 import mmap
 import os
@@ -11,7 +12,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.fusefs.archive_support import entry_at, files_of, fill_awkwardly, imported
-from tests.support import require_root
+from tests.support import require_programs, require_root
 from trajcache.errors import LimitExceeded, NotFound, Refused
 from trajfs import trees
 from trajfs.importing import ImportLimits, folder
@@ -279,7 +280,7 @@ def test_limits_and_missing_paths_get_one_line(store, source):
 
 @pytest.mark.parametrize("on_tmpfs", [True, False])
 @pytest.mark.parametrize("through_overlay", [False, True])
-def test_a_write_through_a_map_that_is_closed_again_is_seen(
+def test_a_write_through_a_map_is_seen_after_its_file_is_closed(
     store, source, again, tmp_path, on_tmpfs, through_overlay
 ):
     require_root()
@@ -305,3 +306,29 @@ def test_a_write_through_a_map_that_is_closed_again_is_seen(
         with (source / "a").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
             mapped[:] = mapped[:].upper()
         assert files_of(store, again()[0])["a"] == b"FIRST"
+        # Python's own maps keep their file open.
+        libc = ctypes.CDLL(None)
+        libc.mmap.restype = ctypes.c_void_p
+        with (source / "a").open("r+b") as file:
+            address = libc.mmap(None, 5, mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), None)
+        mounted.callback(libc.munmap, ctypes.c_void_p(address), 5)
+        for text in (b"11111", b"22222"):
+            ctypes.memmove(address, text, 5)
+            assert files_of(store, again()[0])["a"] == text
+
+
+def test_two_disk_images_with_fixed_times_are_told_apart(store, source, tmp_path):
+    require_root()
+    require_programs("mkfs.ext4", "debugfs")
+    disk, place = tmp_path / "disk", tmp_path / "place"
+    place.mkdir()
+    for text in (b"first", b"other"):
+        (source / "a").write_bytes(text)
+        os.utime(source / "a", (5, 5))
+        subprocess.run(["mkfs.ext4", "-qF", "-d", source, disk, "4M"], check=True)
+        subprocess.run(["debugfs", "-w", "-R", "set_inode_field a ctime 1000000", disk], check=True)
+        subprocess.run(["mount", "-o", "loop,ro", disk, place], check=True)
+        try:
+            assert files_of(store, imported(store, place, cache=tmp_path / "cache"))["a"] == text
+        finally:
+            subprocess.run(["umount", place], check=True)

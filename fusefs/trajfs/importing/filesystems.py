@@ -10,8 +10,8 @@ from typing import NamedTuple
 # On tmpfs, a write through a memory map to a page that was read first moves no time.
 _HONEST_TIMES = {b"ext2", b"ext3", b"ext4", b"xfs", b"btrfs", b"zfs", b"f2fs", b"bcachefs", b"overlay"}
 _FS_IOC_FIEMAP = 0xC020660B
-# Asks how many extents hold the first byte.
-_FIEMAP = struct.pack("QQIIII", 0, 1, 0, 0, 0, 0)
+# Writes the file's dirty pages out (FIEMAP_FLAG_SYNC), and asks how many extents hold the first byte.
+_FIEMAP = struct.pack("QQIIII", 0, 1, 1, 0, 0, 0)
 _KERNEL_VIEWS = {b"proc", b"sysfs", b"devtmpfs", b"devpts", b"cgroup", b"cgroup2", b"debugfs", b"tracefs"}
 
 
@@ -24,8 +24,12 @@ class Filesystem(NamedTuple):
     is_overlay: bool = False
 
     def times_show_writes(self, fd: int) -> bool:
-        """An overlay's file may lie on tmpfs, which unlike a disk's filesystem has no extents to tell of."""
-        if self.is_overlay:
+        """Whether writes from now on will move the file's times.
+
+        An overlay hides memory maps from a lease, and a write through one moves the times only if its page
+        is clean. The file may also lie on tmpfs, which unlike a disk's filesystem has no extents to tell of.
+        """
+        if self.is_overlay and self.has_honest_times:
             try:
                 fcntl.ioctl(fd, _FS_IOC_FIEMAP, _FIEMAP)
             except OSError:

@@ -202,12 +202,15 @@ class _Walk:
         busy = _is_open_for_writing(fd)
         if busy is None:
             busy = age < _LONGEST_WRITE_NS
+        # Tools that build disk images set ctimes, in whole seconds, so two images can agree in all else.
+        is_kernels_time = age >= 0 and status.st_ctime_ns % 10**9
+        may_remember = is_kernels_time and not busy and self._filesystem(fd, status).times_show_writes(fd)
         known = Known(signature(status), self._read_bytes(fd, status), read_xattrs(fd))
         if busy and self._read_bytes(fd, status) != known.blob:
             return None
         if signature(os.fstat(fd)) != known.signature:
             return None
-        if age >= 0 and not busy and self._filesystem(fd, status).times_show_writes(fd):
+        if may_remember:
             remembered[name] = known
         return known
 

@@ -85,6 +85,8 @@ def import_reference(
 
 def _parse(reference: str) -> re.Match[str]:
     if len(reference) > 1024 or not (parts := _REFERENCE.fullmatch(reference)):
+        if re.search(r"@(?!sha\d+:).*/", reference[:4096]):
+            raise InvalidInput("a reference cannot hold a login; run `skopeo login` as the daemon's user")
         raise InvalidInput(f"{reference[:200]!r} is not an image reference such as docker://debian:12")
     return parts
 

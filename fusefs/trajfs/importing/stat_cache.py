@@ -16,7 +16,7 @@ from trajfs.store import Batch
 
 _KEPT_FOLDERS = 64
 _FOLDER = Domain("imported folder")
-_RECORD = Domain("stat cache record").of_bytes
+_RECORD = Domain("stat cache record 2").of_bytes
 
 Signature = tuple[int, int, int, int, int]
 

@@ -70,7 +70,8 @@ class Member(Struct, gc=False):
 class TarReader:
     """`source` is uncompressed. `offset` is how far it has been read.
 
-    A layer is read as container engines read it: it may lack its end marker, and global records do not count.
+    A layer is read as container engines read it: it may lack its end marker or go on after it, and global
+    records do not count.
     """
 
     def __init__(
@@ -106,9 +107,11 @@ class TarReader:
                     self.offset += len(self._source.read(padding(end)))
                 records, self._metadata_bytes = {}, 0
         # Reading on also checks the compression's own checksum.
+        may_go_on = False
         while rest_of_file := self._source.read(CHUNK_BYTES):
             self._job.count(0, len(rest_of_file))
-            if rest_of_file != bytes(len(rest_of_file)):
+            may_go_on |= self._is_layer and rest_of_file.startswith(_END)
+            if not may_go_on and rest_of_file != bytes(len(rest_of_file)):
                 raise InvalidInput(f"the archive is corrupt: data follows its end at byte {self.offset:,}")
         if records:
             raise EOFError

@@ -9,7 +9,7 @@ from trajcache.errors import InvalidInput
 from trajfs.editor import Editor
 from trajfs.importing.job import FIXED_TIME_NS, Job
 from trajfs.importing.tar_reader import Member, TarReader
-from trajfs.objects import MAX_DEPTH, MAX_SYMLINKS, Entry, Listing
+from trajfs.objects import MAX_DEPTH, MAX_SYMLINKS, Entry, Listing, inode_for
 from trajfs.oci_format import OPAQUE, WHITEOUT
 from trajfs.state import Tree
 from trajfs.trees import join, show
@@ -31,6 +31,7 @@ class Unpacker:
         self._folder: tuple[bytes, bytes] | None = None
         self._in_this_layer: set[bytes] = set()
         self._has_lower = False
+        self._once_linked: set[bytes] = set()
 
     def add(self, source: io.BufferedReader) -> None:
         reader = TarReader(source, self._job, is_layer=self._layers)
@@ -47,7 +48,12 @@ class Unpacker:
         self._has_lower = True
 
     def finish(self) -> Tree:
-        return self._editor.finish()
+        # A file that outlives its other names must not keep an inode number that came from one of them.
+        editor = Editor(self._job.batch, self._editor.finish())
+        for path in self._once_linked:
+            if (entry := editor.get(path)) and entry.links == 1:
+                editor.update(path, replace(entry, inode=inode_for(path)))
+        return editor.finish()
 
     def _add(self, reader: TarReader, member: Member) -> None:
         editor = self._editor
@@ -59,7 +65,7 @@ class Unpacker:
                 editor.update(folder, self._entry(reader, member, folder))
             return
         if self._layers and (name.startswith(WHITEOUT) or b"/" + WHITEOUT in b"/" + folder):
-            self._white_out(folder, name)
+            self._white_out(folder, name, member)
             return
         path = join(folder, name)
         if self._folder is None:
@@ -72,7 +78,9 @@ class Unpacker:
         if old is not None:
             self._folder = None
         if member.is_hard_link:
-            editor.link(join(*self._locate(member.link, member)), path)
+            existing = join(*self._locate(member.link, member))
+            editor.link(existing, path)
+            self._once_linked |= {existing, path}
             if self._layers:
                 self._restamp(path, member)
         elif old and old.listing and stat.S_ISDIR(member.mode):
@@ -153,8 +161,12 @@ class Unpacker:
             self._in_this_layer.add(path)
             path = path.rpartition(b"/")[0]
 
-    def _white_out(self, folder: bytes, name: bytes) -> None:
+    def _white_out(self, folder: bytes, name: bytes, member: Member) -> None:
+        parent = join(*self._locate(member.name.rstrip(b"/").rpartition(b"/")[0], member))
         self._folder = None
+        # A layer may put a file or a symlink in a folder's place, and still list what the folder held.
+        if parent in self._in_this_layer and (entry := self._editor.get(parent)) and not entry.listing:
+            return
         if name == OPAQUE:
             self._editor.make_parents(join(folder, name), FIXED_TIME_NS)
             if self._has_lower:
@@ -171,8 +183,10 @@ class Unpacker:
             self._hide_lower_inside(path)
 
     def _hide_lower_inside(self, folder: bytes) -> None:
-        for name in list(self._editor.names(folder)):
-            self._hide_lower(join(folder, name))
+        if (marker := join(folder, OPAQUE)) not in self._in_this_layer:  # once in a layer is enough
+            self._in_this_layer.add(marker)
+            for name in list(self._editor.names(folder)):
+                self._hide_lower(join(folder, name))
 
 
 def _escape(member: Member, how: str) -> InvalidInput:
