@@ -55,6 +55,7 @@ from trajcached.sandbox.steps import Caps
 from trajcached.space.budget import Budget
 from trajcached.space.holdings import Holdings
 from trajcached.space.maintenance import Maintenance
+from trajcached.space.notes import Notes
 from trajcached.space.reserve import Reserve
 from trajcached.tables.ledger import Ledger
 from trajfs.mounts import Mounter
@@ -146,6 +147,7 @@ def assemble(
         disk_guard=disk_guard,
         rollouts=rollouts,
         user_mounts=user_mounts,
+        notes=Notes(db),
     )
     budget, monitor = Budget(holdings, reserve, limiter, admission), Monitor(holdings, limiter, Meter())
     tool_file = ToolFile(config.annotations, db.quarantine)

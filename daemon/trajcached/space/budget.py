@@ -16,7 +16,6 @@ from trajcached.base import clock
 from trajcached.base.waiting import Admission, FairLimiter, in_thread, repeat
 from trajcached.space.collector import ANCHOR_SHARE, EARLIEST_FILL, Collector, Order, Report
 from trajcached.space.holdings import Holdings
-from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.reserve import Reserve
 from trajcached.space.usage import Usage, measure
@@ -38,7 +37,6 @@ _LOOSENING = frozenset({"untagged", "unpinned"})
 class Budget:
     def __init__(self, db: Holdings, reserve: Reserve, limiter: FairLimiter, admission: Admission) -> None:
         self._db, self._reserve, self._limiter, self._admission = db, reserve, limiter, admission
-        self.notes = Notes(db)
         self._deleting = trio.Lock()
         # What the last collection left, and until when another would be of no use unless something changes.
         self._left_bytes = 0
@@ -73,7 +71,7 @@ class Budget:
         db, started = self._db, time.monotonic()
         if order.down_to is None:
             self._has_changed = False
-        report = Collector(db, self.notes, order, pace).run()
+        report = Collector(db, order, pace).run()
         after, now = report.after, time.monotonic()
         self.has_garbage, self._collection_seconds = False, now - started
         self._left_bytes, self._routine_at = after.used, now + _ROUTINE_SECONDS
@@ -140,7 +138,7 @@ class Budget:
             self._release_reserve()
         if now > self._save_at:
             self._save_at = now + _SAVE_SECONDS
-            self.notes.save()
+            self._db.notes.save()
         # The less the last collection could free, the later the next begins.
         lead = max(0, min(usage.limit * (1 - EARLIEST_FILL), (usage.limit - self._left_bytes) / 3))
         # Idle mounts are only warm caches, so they go before any result does.

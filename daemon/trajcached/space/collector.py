@@ -10,7 +10,6 @@ from trajcache.errors import Refused
 from trajcache.names import StateId
 from trajcached.space.barrier import Barrier
 from trajcached.space.holdings import Holdings
-from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.plan import EvictionPlan, settle_fates
 from trajcached.space.pruning import Pruning
@@ -60,8 +59,8 @@ class Report(Struct):
 
 
 class Collector:
-    def __init__(self, db: Holdings, notes: Notes, order: Order, pace: Pace) -> None:
-        self._db, self._notes, self._order, self._pace = db, notes, order, pace
+    def __init__(self, db: Holdings, order: Order, pace: Pace) -> None:
+        self._db, self._order, self._pace = db, order, pace
         db.ledger.flush()
         db.disk_guard.look()
         before = measure(db)
@@ -89,27 +88,27 @@ class Collector:
         return usage.used > self._limit(usage)
 
     def _round(self, share: float) -> None:
-        db, notes, pace, report = self._db, self._notes, self._pace, self._report
+        db, pace, report = self._db, self._pace, self._report
         pressure = report.after.used > self._limit(report.after) * (
             EARLIEST_FILL if self._order.automatic else 1
         )
         unwanted, room, allowed = set[bytes](), 1, 1
         with Barrier(db, pace) as barrier:
-            notes.save()
-            retention = Retention(db, notes, pace, pressure=pressure)
+            db.notes.save()
+            retention = Retention(db, pace, pressure=pressure)
             retention.delete_lapsed(barrier)
             retention.delete_leftovers(barrier)
-            survey = Survey(db, notes, retention, pace)
+            survey = Survey(db, retention, pace)
             if pressure:
                 plan, room, allowed = self._plan(survey, share)
                 unwanted = plan.fill(int(allowed * share), _FRESH_NS if self._order.automatic else 0)
                 del plan
-            removed = {key for key, _ in notes.removed_states.scan()}
+            removed = {key for key, _ in db.notes.removed_states.scan()}
             for node in filter(None, map(survey.by_key.get, removed)):
                 if not node.need:
                     node.fate = Fate.DELETE
             settle_fates(survey, pace, evict_rebuildable=self._order.evict_rebuildable)
-            pruning = Pruning(db, notes, survey, barrier, pace)
+            pruning = Pruning(db, survey, barrier, pace)
             pruning.run(unwanted)
             kept_nothing = not allowed or (share == 0 and not barrier.states)
             barrier.catch_up()
@@ -121,7 +120,7 @@ class Collector:
         report.deleted_branches += retention.deleted
         del survey, pruning, barrier
         drop_anchors_of_removed(db, removed)
-        report.deleted_objects += sweep(db, notes, pace, thinned)
+        report.deleted_objects += sweep(db, pace, thinned)
         after = measure(db)
         if after.on_disk > after.budget or after.free_at_rest < after.disk.headroom:
             with suppress(Refused):
@@ -137,13 +136,13 @@ class Collector:
         """A plan to fill, the room that protected data leaves under the limit, and how much else may stay."""
         db, limit = self._db, self._limit(self._report.after)
         db.mounter.evict_anchors(db.mounter.anchor_bytes() - int(limit * ANCHOR_SHARE * share))
-        plan = EvictionPlan(db, self._notes, survey, self._pace)
+        plan = EvictionPlan(db, survey, self._pace)
         db.ledger.flush()
         usage = measure(db)
         if share == 0 or plan.protected_bytes + usage.anchors + usage.caches > limit:
             shutil.rmtree(db.store.folder / "imports", ignore_errors=True)
             if db.mounter.evict_anchors(usage.anchors):
-                plan = EvictionPlan(db, self._notes, survey, self._pace)
+                plan = EvictionPlan(db, survey, self._pace)
             usage = measure(db)
         fixed = plan.protected_bytes + usage.anchors + usage.caches + max(0, usage.ledger - plan.appraise())
         room = allowed = self._limit(usage) - fixed

@@ -12,7 +12,6 @@ from trajcache.errors import Damaged
 from trajcache.names import StateId
 from trajcached.cache.reuse import Variant
 from trajcached.space.holdings import Holdings
-from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.receipts import output_refs
 from trajcached.space.soundness import Soundness
@@ -39,10 +38,8 @@ class Problem(Struct, frozen=True):
 class Fsck:
     """`report` is called with each problem, and with None now and then as the counts go up."""
 
-    def __init__(
-        self, db: Holdings, notes: Notes, report: Callable[[Problem | None], None], *, repair: bool
-    ) -> None:
-        self._db, self._notes, self._report, self._repair = db, notes, report, repair
+    def __init__(self, db: Holdings, report: Callable[[Problem | None], None], *, repair: bool) -> None:
+        self._db, self._report, self._repair = db, report, repair
         self._corrupt: set[bytes] = set()
         self._has_fixed = False
         self.objects = self.size = self.states = 0
@@ -78,7 +75,7 @@ class Fsck:
             db.ledger.flush()
 
     def _check_states(self, outlines: Soundness, contents: Soundness, pace: Pace) -> None:
-        graph, losses = self._db.graph, self._notes.losses
+        graph, losses = self._db.graph, self._db.notes.losses
         for key, record in self._rows(graph.states, pace):
             self.states += 1
             if self.states % _STATES_PER_REPORT == 0:
@@ -86,48 +83,35 @@ class Fsck:
             state, state_id = record.state, StateId.from_raw(key)
             fault = "" if state.id == state_id else "its record does not match its id"
             if fault := fault or outlines.fault(reach.of_state(state, contents=False)):
-                self._found("state", state_id, fault, self._forgetting(key, fault))
+                # Without its directories, a state can be neither rebuilt nor adopted.
+                self._found(
+                    "state", state_id, fault, _deleting(graph.states, key), _putting(losses, key, fault)
+                )
             elif not record.evicted:
                 if fault := contents.fault(reach.of_state(state)):
-                    self._found("state", state_id, fault, self._evicting(key, record, fault))
+                    self._found(
+                        "state", state_id, fault, self._evicting(key, record), _putting(losses, key, fault)
+                    )
             elif key in losses:
                 if fault := contents.fault(reach.of_state(state)):
                     self._report(Problem("state", state_id, fault, repaired=True))
                 elif self._repair:
                     self._fix(partial(graph.add, state=state, origin="step"))
 
-    def _forgetting(self, key: bytes, fault: str) -> Fix:
-        """Without its directories, a state can be neither rebuilt nor adopted."""
-
-        def fix(change: Change) -> None:
-            change.delete(self._db.graph.states, key)
-            change.put(self._notes.losses, key, fault)
-
-        return fix
-
-    def _evicting(self, key: bytes, record: StateRecord, fault: str) -> Fix:
-        step_key = record.step_key if repeatability(self._db, record) else b""
-
-        def fix(change: Change) -> None:
-            graph = self._db.graph
-            graph.evict(change, replace(graph.states[key], step_key=step_key))
-            change.put(self._notes.losses, key, fault)
-
-        return fix
+    def _evicting(self, key: bytes, record: StateRecord) -> Fix:
+        graph, step_key = self._db.graph, record.step_key if repeatability(self._db, record) else b""
+        return lambda change: graph.evict(change, replace(graph.states[key], step_key=step_key))
 
     def _check_outputs(self, contents: Soundness, pace: Pace) -> None:
-        losses = self._notes.losses
+        losses = self._db.notes.losses
         for key, execution in self._rows(self._db.index.executions, pace):
-            if not (fault := contents.fault(output_refs(execution))):
-                if key in losses and self._repair:
-                    self._fix(_deleting(losses, key))
-            elif key in losses:
-                self._report(Problem("output", execution.id, fault, repaired=True))
-            else:
-                self._found("output", execution.id, fault, _putting(losses, key, fault))
+            if fault := contents.fault(output_refs(execution)):
+                self._lost("output", execution.id, key, fault)
+            elif key in losses and self._repair:
+                self._fix(_deleting(losses, key))
 
     def _check_records(self, pace: Pace) -> None:
-        db, losses = self._db, self._notes.losses
+        db, losses = self._db, self._db.notes.losses
         graph, index = db.graph, db.index
 
         def is_servable(variant: Variant) -> bool:
@@ -148,13 +132,13 @@ class Fsck:
                 self._bad_row(index.evidence, key, "its action is missing", _deleting(index.evidence, key))
         for key, action in self._rows(index.actions, pace):
             if action.digest() != key:
-                self._bad_row(index.actions, key, "it does not match its digest", None)
+                self._bad_row(index.actions, key, "it does not match its digest")
         for key, state in self._rows(graph.first_by_content, pace):
             if state.raw not in graph.states:
                 twins = [StateId.from_raw(twin) for twin, _ in graph.states.scan(key)]
                 table = graph.first_by_content
-                mend = _putting(table, key, twins[0]) if twins else _deleting(table, key)
-                self._bad_row(table, key, "its state is gone", mend)
+                repointing = _putting(table, key, twins[0]) if twins else _deleting(table, key)
+                self._bad_row(table, key, "its state is gone", repointing)
         for table in (graph.tags, graph.pins):
             for key, state in self._rows(table, pace):
                 self._check_held(state, f"the tag {key.decode()}" if table is graph.tags else "a pin")
@@ -169,7 +153,7 @@ class Fsck:
                 or row.action_digest not in index.actions
             ):
                 cause = f"its receipt or action is missing; remove branch {row.step.branch}"
-                self._bad_row(db.branches.steps, key, cause, None)
+                self._bad_row(db.branches.steps, key, cause)
         others: list[Table[Any]] = [db.derivations.names, db.branches.cohorts, db.adoption.candidates]
         for other in others:
             for _ in self._rows(other, pace):
@@ -188,13 +172,8 @@ class Fsck:
             self._bad_row(branches.changed, branch_id.raw, cause, fix)
 
     def _check_held(self, state: StateId, holder: str) -> None:
-        if state.raw in self._db.graph.states:
-            return
-        cause = f"{holder} stands for it, but it is not in the store"
-        if state.raw in self._notes.losses:
-            self._report(Problem("state", state, cause, repaired=True))
-        else:
-            self._found("state", state, cause, _putting(self._notes.losses, state.raw, cause))
+        if state.raw not in self._db.graph.states:
+            self._lost("state", state, state.raw, f"{holder} stands for it, but it is not in the store")
 
     def _rows(self, table: Table[V], pace: Pace) -> Iterator[tuple[bytes, V]]:
         """The rows that can be read. The others are problems."""
@@ -206,18 +185,26 @@ class Fsck:
             else:
                 yield key, row
 
-    def _bad_row(self, table: Table[Any], key: bytes, cause: str, fix: Fix | None) -> None:
-        self._found("record", f"{table.name} {key.hex()}", cause, fix)
+    def _bad_row(self, table: Table[Any], key: bytes, cause: str, *fixes: Fix) -> None:
+        self._found("record", f"{table.name} {key.hex()}", cause, *fixes)
 
-    def _found(self, kind: Any, name: str, cause: str, fix: Fix | None) -> None:
-        if self._repair and fix:
-            self._fix(fix)
-        self._report(Problem(kind, name, cause, self._repair and fix is not None))
+    def _lost(self, kind: Any, name: str, key: bytes, cause: str) -> None:
+        """Damage whose only repair is to note it."""
+        if key in self._db.notes.losses:
+            self._report(Problem(kind, name, cause, repaired=True))
+        else:
+            self._found(kind, name, cause, _putting(self._db.notes.losses, key, cause))
 
-    def _fix(self, fix: Fix) -> None:
+    def _found(self, kind: Any, name: str, cause: str, *fixes: Fix) -> None:
+        if repaired := self._repair and bool(fixes):
+            self._fix(*fixes)
+        self._report(Problem(kind, name, cause, repaired))
+
+    def _fix(self, *fixes: Fix) -> None:
         self._has_fixed = True
         with self._db.ledger.change() as change:
-            fix(change)
+            for fix in fixes:
+                fix(change)
             change.afterwards(self._db.index.doubt)
 
 

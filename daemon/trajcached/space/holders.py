@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from trajcache.names import StateId
 from trajcached.space.holdings import Holdings
-from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.retention import Retention, with_descendants
 from trajcached.tables.referrers import COHORT_BYTES, Referrer
@@ -17,8 +16,8 @@ _INDEXED = b"referrers indexed"
 class Holders:
     """It remembers what it has read of branches, so use one for one call, while nothing else deletes."""
 
-    def __init__(self, db: Holdings, notes: Notes, pace: Pace) -> None:
-        self._db, self._notes, self._pace = db, notes, pace
+    def __init__(self, db: Holdings, pace: Pace) -> None:
+        self._db, self._pace = db, pace
         self._retentions: dict[tuple[bytes, bool], Retention] = {}
         self._holds: dict[tuple[bytes, bool], dict[StateId, list[str]]] = {}
 
@@ -90,9 +89,7 @@ class Holders:
     def _retention(self, cohort: bytes, with_forks: bool) -> Retention:
         if (cohort, with_forks) not in self._retentions:
             cohorts = with_descendants(self._db, [cohort], self._pace) if with_forks else {cohort}
-            self._retentions[cohort, with_forks] = Retention(
-                self._db, self._notes, self._pace, cohorts=cohorts
-            )
+            self._retentions[cohort, with_forks] = Retention(self._db, self._pace, cohorts=cohorts)
         return self._retentions[cohort, with_forks]
 
 

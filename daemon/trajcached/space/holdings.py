@@ -9,6 +9,7 @@ from trajcached.execution.engine import Engine
 from trajcached.operations.rollouts import Rollouts
 from trajcached.operations.user_mounts import UserMounts
 from trajcached.records.book import RecordBook
+from trajcached.space.notes import Notes
 from trajfs.mounts import Mounter
 
 
@@ -22,3 +23,4 @@ class Holdings(Database, frozen=True):
     disk_guard: DiskGuard
     rollouts: Rollouts
     user_mounts: UserMounts
+    notes: Notes

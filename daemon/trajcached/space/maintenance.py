@@ -44,8 +44,7 @@ class Maintenance:
 
     async def protected_bytes(self) -> int:
         def plan(pace: Pace) -> EvictionPlan:
-            db, notes = self._db, self._budget.notes
-            return EvictionPlan(db, notes, Survey(db, notes, Retention(db, notes, pace), pace), pace)
+            return EvictionPlan(self._db, Survey(self._db, Retention(self._db, pace), pace), pace)
 
         return (await self._budget.alone(plan)).protected_bytes
 
@@ -56,7 +55,7 @@ class Maintenance:
                 marks.outline(record.state) if record.evicted else marks.whole(reach.of_state(record.state))
             )
             index_older_store(self._db, pace)
-            return StateUsage(Holders(self._db, self._budget.notes, pace).of(state), record.evicted, size)
+            return StateUsage(Holders(self._db, pace).of(state), record.evicted, size)
 
         return await self._budget.alone(look)
 
@@ -73,7 +72,7 @@ class Maintenance:
         await self._budget.alone(partial(compact, self._db))
 
     async def fsck(self, report: Callable[[Fsck, Problem | None], None], *, repair: bool) -> None:
-        fsck: Fsck = Fsck(self._db, self._budget.notes, lambda problem: report(fsck, problem), repair=repair)
+        fsck: Fsck = Fsck(self._db, lambda problem: report(fsck, problem), repair=repair)
         await in_thread(lambda stop: fsck.rehash(Pace(stop)))
         await self._budget.alone(fsck.check)
         report(fsck, None)

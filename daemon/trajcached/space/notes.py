@@ -2,7 +2,7 @@
 
 from trajcache.names import StateId
 from trajcached.base import clock
-from trajcached.space.holdings import Holdings
+from trajcached.cache.database import Database
 from trajcached.tables.events import Event
 from trajcached.tables.ledger import Table
 
@@ -12,7 +12,7 @@ _USES_PER_CHANGE = 200
 
 
 class Notes:
-    def __init__(self, db: Holdings) -> None:
+    def __init__(self, db: Database) -> None:
         self._db = db
         self.last_used: Table[int] = db.ledger.table("last used", int)
         # These go as soon as nothing holds them.

@@ -11,7 +11,6 @@ from operator import itemgetter
 from trajcached.base import clock
 from trajcached.space.holdings import Holdings
 from trajcached.space.marks import Marks
-from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.receipts import output_refs
 from trajcached.space.survey import Fate, Need, StateNode, Survey
@@ -29,8 +28,8 @@ _LEAST_WASTED_VISITS = 100_000
 
 
 class EvictionPlan:
-    def __init__(self, db: Holdings, notes: Notes, survey: Survey, pace: Pace) -> None:
-        self._db, self._notes, self._survey, self._pace = db, notes, survey, pace
+    def __init__(self, db: Holdings, survey: Survey, pace: Pace) -> None:
+        self._db, self._survey, self._pace = db, survey, pace
         self._now = clock.now_ns()
         self._marks = Marks(db.store, pace)
         self._room = self._spare_visits = 0
@@ -72,7 +71,7 @@ class EvictionPlan:
         total = sum(marks.whole(reach.of_state(state)) for state in db.mounter.held_states())
         for node in self._pace(self._survey.nodes):
             if node.need:
-                is_whole = node.key in self._notes.losses if node.evicted else node.need is Need.WHOLE
+                is_whole = node.key in self._db.notes.losses if node.evicted else node.need is Need.WHOLE
                 state = self._state(node)
                 total += marks.whole(reach.of_state(state)) if is_whole else marks.outline(state)
                 total += marks.whole(self._outputs(node.step_key))
@@ -104,7 +103,7 @@ class EvictionPlan:
                 for variant in evidence.variants[-1:]:
                     if run := db.index.executions.get(variant.execution_id.encode()):
                         size = _EVIDENCE_ROW_BYTES + run.stdout.size + run.stderr.size
-                        used_ns = self._notes.last_used.get(variant.state.raw) or run.started_ns
+                        used_ns = self._db.notes.last_used.get(variant.state.raw) or run.started_ns
                         worths[key] = self._aged(run.duration_ns / size, used_ns)
         return worths
 

@@ -1,6 +1,6 @@
 """Deletes the ledger's rows, those that refer before those that are referred to. Any prefix of this is sound."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from trajcached.cache.derivations import NameRecord
 from trajcached.cache.reuse import Evidence
 from trajcached.space.barrier import Barrier
 from trajcached.space.holdings import Holdings
-from trajcached.space.notes import RECEIPT_GRACE_NS, Notes
+from trajcached.space.notes import RECEIPT_GRACE_NS
 from trajcached.space.pace import Pace
 from trajcached.space.survey import Fate, StateNode, Survey
 from trajcached.tables.ledger import Change, Table
@@ -27,8 +27,8 @@ _spread = Domain("execution id").of_bytes
 
 
 class Pruning:
-    def __init__(self, db: Holdings, notes: Notes, survey: Survey, barrier: Barrier, pace: Pace) -> None:
-        self._db, self._notes, self._survey, self._barrier, self._pace = db, notes, survey, barrier, pace
+    def __init__(self, db: Holdings, survey: Survey, barrier: Barrier, pace: Pace) -> None:
+        self._db, self._survey, self._barrier, self._pace = db, survey, barrier, pace
         self._states = db.graph.states
         self._needed_steps, self._receipts, self._actions = KeySet(), KeySet(), KeySet()
         self.evicted = self.deleted = 0
@@ -36,7 +36,7 @@ class Pruning:
 
     def run(self, unwanted: set[bytes]) -> None:
         db = self._db
-        self._sift(self._notes.losses, self._is_still_lost)
+        self._sift(self._db.notes.losses, self._is_still_lost)
         self._prune_states()
         self._sift(db.derivations.names, self._is_useful_name)
         self._sift(db.derivations.heard, self._is_useful_hearsay)
@@ -52,8 +52,8 @@ class Pruning:
         self._sift(db.index.actions, lambda key, _: key in self._actions or key in self._barrier.actions)
         self._sift_within(db.index.commands, lambda digest: digest in db.index.actions)
         self._sift_within(db.adoption.candidates, lambda each: each.state.raw in self._states)
-        self._sift(self._notes.last_used, lambda key, _: key in self._states)
-        self._sift(self._notes.removed_states, lambda key, _: key in self._states)
+        self._sift(self._db.notes.last_used, lambda key, _: key in self._states)
+        self._sift(self._db.notes.removed_states, lambda key, _: key in self._states)
         self._sift(db.ledger.table("references", StateId), lambda _, state: state.raw in self._states)
         self._sift(db.graph.referrers.by_state, lambda key, _: self._still_refers(key))
         self._sift(db.graph.referrers.forks, lambda key, _: key[COHORT_BYTES:] in db.branches.cohorts)
@@ -96,12 +96,10 @@ class Pruning:
             if key[:32] not in firsts:
                 change.put(firsts, key[:32], StateId.from_raw(key))
 
-        def nameless() -> Iterator[bytes]:
-            self._barrier.catch_up()
-            keys = [*(node.key for node in nodes), *self._barrier.states]
-            return (key for key in self._pace(keys) if key[:32] not in firsts and key in self._states)
-
-        self._barrier.change_each(nameless(), restore)
+        self._barrier.catch_up()
+        keys = [*(node.key for node in nodes), *self._barrier.states]
+        nameless = (key for key in self._pace(keys) if key[:32] not in firsts and key in self._states)
+        self._barrier.change_each(nameless, restore)
         for node in self._pace(nodes):
             if node.step_key and node.fate is not Fate.DELETE:
                 self._needed_steps.add(node.step_key)
@@ -158,7 +156,7 @@ class Pruning:
     def _is_needed_receipt(self, key: bytes, run: Execution) -> bool:
         is_new = abs(clock.now_ns() - run.started_ns - run.duration_ns) < RECEIPT_GRACE_NS
         is_named = _spread(key) in self._receipts or key in self._barrier.receipts
-        return is_named or is_new or self._notes.is_being_served(run.id)
+        return is_named or is_new or self._db.notes.is_being_served(run.id)
 
     def _still_refers(self, row_key: bytes) -> bool:
         stamp, kind, key = Referrers.parse(row_key)

@@ -13,7 +13,6 @@ from trajcached.space.budget import Budget
 from trajcached.space.collector import drop_anchors_of_removed
 from trajcached.space.holders import Holders, index_older_store
 from trajcached.space.holdings import Holdings
-from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.retention import Retention, with_descendants
 from trajcached.tables.graph import NAME_LIKE
@@ -35,32 +34,29 @@ class RemovalTarget(Struct, frozen=True):
 def remove(db: Holdings, budget: Budget, targets: list[RemovalTarget], pace: Pace) -> list[list[str]]:
     """For each, what still holds it. The branches have been released. Call it through `budget.alone`."""
     index_older_store(db, pace)
-    notes = budget.notes
     with db.ledger.change() as change:
         for target in targets:
-            _mark(db, notes, change, target)
+            _mark(db, change, target)
     branches = [each.id for each in targets if isinstance(each.id, BranchId)]
     states = [each.id for each in targets if isinstance(each.id, StateId)]
     left: dict[StateId | BranchId, list[str]] = {}
     with Barrier(db, pace) as barrier:
-        retention = Retention(db, notes, pace, cohorts=_cohorts_around(db, notes, branches, pace))
+        retention = Retention(db, pace, cohorts=_cohorts_around(db, branches, pace))
         retention.delete_lapsed(barrier)
         for branch in filter(db.branches.find, branches):
             fork = retention.kept_forks.get(branch)
             left[branch] = [f"its fork {fork[0]}" if fork else "a mount or running work"]
-        holders = Holders(db, notes, pace)
+        holders = Holders(db, pace)
         for state in pace(dict.fromkeys(states)):
             if state.raw in db.graph.states:
-                left[state] = holders.of(state) or _delete(
-                    db, notes, barrier, [state, *holders.rebuilt_from(state)]
-                )
+                left[state] = holders.of(state) or _delete(db, barrier, [state, *holders.rebuilt_from(state)])
     db.ledger.flush()
     drop_anchors_of_removed(db, {state.raw for state in states})
     budget.collect_after_removal(pace)
     return [left.get(each.id, []) for each in targets]
 
 
-def _mark(db: Holdings, notes: Notes, change: Change, target: RemovalTarget) -> None:
+def _mark(db: Holdings, change: Change, target: RemovalTarget) -> None:
     """From now on it goes as soon as nothing holds it."""
     graph, key = db.graph, target.id.raw
     db.events.emit(change, "removed", id=target.id, tag=target.tag)
@@ -71,15 +67,15 @@ def _mark(db: Holdings, notes: Notes, change: Change, target: RemovalTarget) -> 
         if branch := db.branches.find(target.id):
             # With a row of its own, it stands for no other member of its cohort.
             db.branches.save(change, branch)
-            change.put(notes.removed_branches, key, True)
+            change.put(db.notes.removed_branches, key, True)
     elif record := graph.states.get(key):
-        change.put(notes.removed_states, key, True)
+        change.put(db.notes.removed_states, key, True)
         if record.origin in ("import", "commit"):
             # Importing or committing it again gives it back its origin, and so protects it.
             change.put(graph.states, key, replace(record, origin="step", step_key=b""))
 
 
-def _cohorts_around(db: Holdings, notes: Notes, branch_ids: list[BranchId], pace: Pace) -> set[bytes]:
+def _cohorts_around(db: Holdings, branch_ids: list[BranchId], pace: Pace) -> set[bytes]:
     """The cohorts of the branches, of removed ancestors that were waiting for them, and of all their forks."""
     cohorts, seen = set(), set()
     for branch in map(db.branches.find, branch_ids):
@@ -87,11 +83,11 @@ def _cohorts_around(db: Holdings, notes: Notes, branch_ids: list[BranchId], pace
             seen.add(branch.record.id)
             cohorts.add(branch.cohort)
             parent = branch.record.parent
-            branch = db.branches.find(parent) if parent and parent.raw in notes.removed_branches else None
+            branch = db.branches.find(parent) if parent and parent.raw in db.notes.removed_branches else None
     return with_descendants(db, cohorts, pace)
 
 
-def _delete(db: Holdings, notes: Notes, barrier: Barrier, states: list[StateId]) -> list[str]:
+def _delete(db: Holdings, barrier: Barrier, states: list[StateId]) -> list[str]:
     """Deletes the states, last first. Gives what took hold of the first meanwhile."""
     graph = db.graph
 
@@ -100,7 +96,7 @@ def _delete(db: Holdings, notes: Notes, barrier: Barrier, states: list[StateId])
             barrier.spare_state(state.raw)
             return
         change.delete(graph.states, state.raw)
-        change.delete(notes.removed_states, state.raw)
+        change.delete(db.notes.removed_states, state.raw)
         if graph.first_by_content.get(content := state.content.raw) == state:
             twins = [(each.created_ns, key) for key, each in graph.states.scan(content) if key != state.raw]
             if twins:

@@ -13,7 +13,7 @@ from trajcache.names import BranchId, StateId
 from trajcached.base import clock
 from trajcached.space.barrier import Barrier
 from trajcached.space.holdings import Holdings
-from trajcached.space.notes import RECEIPT_GRACE_NS, Notes
+from trajcached.space.notes import RECEIPT_GRACE_NS
 from trajcached.space.pace import Pace
 from trajcached.tables.branches import Branch, Cohort
 from trajcached.tables.ledger import Change, Table
@@ -70,17 +70,16 @@ class Retention:
     def __init__(
         self,
         db: Holdings,
-        notes: Notes,
         pace: Pace,
         *,
         pressure: bool = False,
         cohorts: Collection[bytes] = _ALL,
     ) -> None:
-        self._db, self._notes, self._pace, self._cohorts = db, notes, pace, cohorts
+        self._db, self._pace, self._cohorts = db, pace, cohorts
         self._now = clock.now_ns()
         self._period = int(db.config.retention_days * clock.DAY_NS)
         self._throwaway_period = RECEIPT_GRACE_NS if pressure else min(self._period, clock.DAY_NS)
-        self._removed = self._branches_in(notes.removed_branches.name)
+        self._removed = self._branches_in(db.notes.removed_branches.name)
         self._recorded = self._branches_in("records")
         self.deleted = 0
         # For each branch that a kept one descends from, one such fork, and the last step whose state any needs.
@@ -218,7 +217,7 @@ class Retention:
             return db.branches.find(BranchId.from_raw(key)) is None
 
         def orphans() -> Iterator[tuple[Table[Any], bytes]]:
-            tables: list[Table[Any]] = [db.branches.steps, db.branches.tried, self._notes.removed_branches]
+            tables: list[Table[Any]] = [db.branches.steps, db.branches.tried, self._db.notes.removed_branches]
             for table in tables:
                 keys = (key for key, _ in self._pace(db.ledger.scan(table.name, b"", b"")))
                 for owner, owned in groupby(keys, itemgetter(slice(_BRANCH_KEY_BYTES))):

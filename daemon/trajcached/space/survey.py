@@ -8,7 +8,6 @@ from trajcache.edits import COPY_TOOL
 from trajcache.errors import TrajCacheError
 from trajcache.names import StateId
 from trajcached.space.holdings import Holdings
-from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.retention import Retention
 from trajcached.tables.graph import StateRecord
@@ -81,14 +80,14 @@ def repeatability(db: Holdings, record: StateRecord) -> Repeatability:
 class Survey:
     """`nodes` has parents before their children. `holders.py` answers the same for one state."""
 
-    def __init__(self, db: Holdings, notes: Notes, retention: Retention, pace: Pace) -> None:
+    def __init__(self, db: Holdings, retention: Retention, pace: Pace) -> None:
         self._db, self._pace = db, pace
         # States that something holds, but that are not in the store.
         self.dangling: set[bytes] = set()
         # States that need their files only for as long as a mount or running work has them.
         self.in_use: set[StateId] = set()
         self.by_key: dict[bytes, StateNode] = {}
-        self._read_states(notes)
+        self._read_states()
         self.nodes = sorted(self.by_key.values(), key=lambda node: node.created_ns)
         for table in (db.graph.tags, db.graph.pins):
             for _, state in pace(table.scan()):
@@ -101,14 +100,14 @@ class Survey:
             self._hold(state.raw, Need.WHOLE)
         self._settle_needs()
 
-    def _read_states(self, notes: Notes) -> None:
+    def _read_states(self) -> None:
         db, parents = self._db, []
         for key, record in self._pace(db.graph.states.scan()):
             node = self.by_key[key] = StateNode(
                 key,
                 record.step_key,
                 record.created_ns,
-                notes.last_used.get(key) or record.created_ns,
+                db.notes.last_used.get(key) or record.created_ns,
                 record.cost_ns,
                 record.evicted,
                 repeatability(db, record),

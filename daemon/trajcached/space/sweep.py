@@ -4,13 +4,12 @@ from collections.abc import Container
 
 from trajcached.space.holdings import Holdings
 from trajcached.space.marks import Marks
-from trajcached.space.notes import Notes
 from trajcached.space.pace import Pace
 from trajcached.space.receipts import output_refs
 from trajfs import reach
 
 
-def sweep(db: Holdings, notes: Notes, pace: Pace, thinned: Container[bytes]) -> int:
+def sweep(db: Holdings, pace: Pace, thinned: Container[bytes]) -> int:
     """Returns how many went. The `thinned` states lose the chunks that a remote has.
 
     No state may be deleted or evicted meanwhile. One that is named meanwhile is safe unmarked, because it is
@@ -25,7 +24,7 @@ def sweep(db: Holdings, notes: Notes, pace: Pace, thinned: Container[bytes]) -> 
             marks.whole(reach.of_state(state))
         for key, record in pace(graph.states.scan()):
             # What is left of a damaged state stays, so that one healed object heals it.
-            if record.evicted and key not in notes.losses:
+            if record.evicted and key not in db.notes.losses:
                 marks.outline(record.state)
             elif key in thinned and record.state.id not in held:
                 thin.append(record.state)
