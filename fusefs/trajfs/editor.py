@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from trajcache.errors import InvalidInput, LimitExceeded
 from trajfs import trees
-from trajfs.objects import MAX_DEPTH, MAX_NAME_BYTES, Entry, new_directory
+from trajfs.objects import MAX_DEPTH, Entry, is_name, new_directory
 from trajfs.state import Tree, read_links, write_links
 from trajfs.store import Batch
 from trajfs.trees import join, show
@@ -177,7 +177,7 @@ class Editor:
 
     def _set(self, path: bytes, entry: Entry | None) -> None:
         parent, _, name = path.rpartition(b"/")
-        if name in (b"", b".", b"..") or b"\0" in name or len(name) > MAX_NAME_BYTES:
+        if not is_name(name):
             raise InvalidInput(f"{show(path)} is not a name that a file can have")
         check_depth(path)
         self._folder(parent).changes[name] = entry

@@ -99,6 +99,11 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
         return self.mode, self.uid, self.gid, self.links, self.xattrs, body
 
 
+def is_name(name: bytes) -> bool:
+    """Whether a directory can hold it."""
+    return 0 < len(name) <= MAX_NAME_BYTES and name not in (b".", b"..") and 47 not in name and 0 not in name
+
+
 def inode_for(path: bytes) -> int:
     """An inode number for a file that no step made, the same on every machine."""
     return zlib.crc32(path) or 1

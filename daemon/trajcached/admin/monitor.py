@@ -8,6 +8,8 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
+from msgspec.structs import asdict
+
 from trajcache.errors import LimitExceeded
 from trajcached.admin.meter import BUCKET_SECONDS, Histogram, Meter
 from trajcached.admin.tally import Tally
@@ -42,16 +44,10 @@ class Monitor:
         """By the names of StatsResponse's fields. Safe in any thread."""
         db, counts = self._db, self._tally.counts()
         return dict(
-            hits=counts.hits,
+            **{name: count for name, count in asdict(counts).items() if name != "sequence"},
             misses=counts.events.get("executed", 0),
-            miss_reasons=counts.miss_reasons,
-            saved_seconds=counts.saved_seconds,
-            executed_seconds=counts.executed_seconds,
-            overhead_seconds=counts.overhead_seconds,
-            recipe_hits=counts.recipe_hits,
             recipe_misses=counts.events.get("realized", 0) - counts.recipe_hits,
             divergences=counts.events.get("diverged", 0),
-            events=counts.events,
             running_steps=self._limiter.running,
             queued_steps=self._limiter.queued,
             step_callers=db.engine.flights.callers,

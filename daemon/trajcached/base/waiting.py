@@ -42,12 +42,6 @@ class Stop:
             raise Abandoned
 
     @contextmanager
-    def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        self.check()
-        with self.calling(interrupt):
-            yield
-
-    @contextmanager
     def calling(self, interrupt: Callable[[], None]) -> Iterator[None]:
         """A request calls `interrupt`, at once if it has already been made."""
         with self._lock:

@@ -32,11 +32,6 @@ def exact_digest(execution: Execution) -> bytes:
     return _OUTCOME.of(execution.state.content.raw, execution.exit_code, [execution.stdout, execution.stderr])
 
 
-def outcome_digest(reader: Reader, execution: Execution, invocation: Invocation) -> bytes:
-    """Equal for two executions exactly when their contents are, and the rest agrees."""
-    return steady_digest(reader, execution, invocation.volatile, None)[0]
-
-
 def steady_digest(
     reader: Reader, execution: Execution, volatile: Volatile, states: tuple[State, State] | None
 ) -> tuple[bytes, bool]:

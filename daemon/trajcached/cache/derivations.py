@@ -49,6 +49,13 @@ class Derivation(Struct, frozen=True, array_like=True):
     def spelling(self) -> tuple[bytes, ...]:
         return tuple(link.action_digest for link in self.links)
 
+    def parting(self, other: "Derivation") -> tuple[Link, Link] | None:
+        """The first step at which two chains of one spelling got different contents, as each took it."""
+        pairs = zip(self.links, other.links, strict=True)
+        return next(
+            ((ours, theirs) for ours, theirs in pairs if ours.state.content != theirs.state.content), None
+        )
+
 
 class NameRecord(Struct, frozen=True, array_like=True):
     """`conflict` is set for good once two chains have given different contents."""
@@ -78,11 +85,8 @@ def _disagree(one: Derivation, other: Derivation, policy_of: Callable[[Link], Po
     """Whether two chains give different contents, unless they part at a step of which any run will do."""
     if one.state.content == other.state.content or not (one.links or other.links):  # as two checkpoints
         return False
-    if one.spelling != other.spelling:
-        return True
-    pairs = zip(one.links, other.links, strict=True)
-    parting = next((ours for ours, theirs in pairs if ours.state.content != theirs.state.content), None)
-    return parting is None or policy_of(parting) != "first"
+    parting = one.parting(other) if one.spelling == other.spelling else None
+    return parting is None or policy_of(parting[0]) != "first"
 
 
 class Derivations:

@@ -14,11 +14,10 @@ from trajcached.cache.assessment import Assessment, Assessor
 from trajcached.cache.calls import Call, step_key
 from trajcached.cache.pooling import pooled
 from trajcached.cache.quarantine import Quarantine
-from trajcached.cache.reuse import Doubt, Evidence, Finding, Judgement, NotRecorded, Variant
+from trajcached.cache.reuse import Evidence, Finding, Judgement, NotRecorded, Variant
 from trajcached.tables.events import Events
 from trajcached.tables.graph import Graph
 from trajcached.tables.ledger import Change, Ledger, Table
-from trajfs.state import State
 from trajfs.store import Store
 
 _MOST_NEAR_MATCHES = 8
@@ -44,7 +43,8 @@ class Index:
         self.evidence: Table[Evidence] = ledger.table("evidence", Evidence, raw_names=True)
         # The digests of the latest actions that were recorded for each command, which explain near misses.
         self.commands: Table[tuple[bytes, ...]] = ledger.table("commands", tuple[bytes, ...])
-        self._assessor = Assessor(store, graph, self.executions)
+        # Call it before `learn`'s change.
+        self.assess = Assessor(store, graph, self.executions).assess
         # The keyed hash of every secret that a step was given, by which an export finds one that it left in a file.
         self.secret_hashes: Table[bool] = ledger.table("secret hashes", bool)
         # Goes up whenever something that was a hit may have stopped being one.
@@ -142,18 +142,6 @@ class Index:
             self._save(
                 change, key, call, replace(self._blank(call, execution), unreusable=not_recorded.reason)
             )
-
-    def assess(
-        self,
-        key: bytes,
-        call: Call,
-        execution: Execution,
-        states: tuple[State, State],
-        doubt: Doubt,
-        wrote_entropy: bool,
-    ) -> Assessment:
-        """Call it before `learn`'s change. `states` are those before and after the run."""
-        return self._assessor.assess(self.evidence.get(key), call, execution, states, doubt, wrote_entropy)
 
     def learn(
         self,

@@ -74,7 +74,7 @@ class DiskGuard:
 
     def _watch(self, stop: Stop) -> None:
         stopped, routine_at, most_free = threading.Event(), 0.0, 0
-        with stop.interrupting(stopped.set):
+        with stop.calling(stopped.set):
             while True:
                 started, free = time.monotonic(), self._disk().free
                 most_free = max(most_free, free)

@@ -183,7 +183,7 @@ class Recorder:
         key, assessment = call.key(parent.id, ran.fingerprint), None
         if ran.began_from_parent_alone and not flaws.not_recorded:
             assessment = self._index.assess(
-                key,
+                self._index.evidence.get(key),
                 call,
                 execution,
                 (parent, state),

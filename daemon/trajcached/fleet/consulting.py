@@ -257,16 +257,10 @@ class Consultation:
         index, disputed = self._db.index, dict[bytes, Evidence]()
         signed = [(signer, chain) for signer, said in chains.items() for chain in said]
         for (signer, ours), (rival, theirs) in permutations(signed, 2):
-            if (
-                signer == rival
-                or ours.state.content == theirs.state.content
-                or ours.spelling != theirs.spelling
-            ):
+            are_rivals = signer != rival and ours.state.content != theirs.state.content
+            if not (are_rivals and ours.spelling == theirs.spelling):
                 continue
-            pairs = zip(ours.links, theirs.links, strict=True)
-            one, other = next(
-                (pair for pair in pairs if pair[0].state.content != pair[1].state.content), (None, None)
-            )
+            one, other = ours.parting(theirs) or (None, None)
             if one and other and one.key != other.key:
                 evidence = disputed.get(one.key) or index.evidence.get(one.key)
                 if evidence and rival not in dict(evidence.disputes):

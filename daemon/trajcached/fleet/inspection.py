@@ -27,6 +27,7 @@ from trajfs.objects import (
     Entry,
     Kind,
     Listing,
+    is_name,
 )
 from trajfs.pieces import split
 from trajfs.state import MOST_SESSION_BYTES, MOST_SESSIONS, WORKSPACE_FOLDERS, LinkGroups, State, read_links
@@ -57,12 +58,8 @@ def _require(sound: object, fault: str, name: bytes | None = None) -> None:
         raise Damaged(fault if name is None else f"{trees.show(name[:100])} {fault}")
 
 
-def _is_name(name: bytes) -> bool:
-    return 0 < len(name) <= MAX_NAME_BYTES and name not in (b".", b"..") and 47 not in name and 0 not in name
-
-
 def _is_path(path: bytes) -> bool:
-    return path.count(b"/") < MAX_DEPTH and all(map(_is_name, path.split(b"/")))
+    return path.count(b"/") < MAX_DEPTH and all(map(is_name, path.split(b"/")))
 
 
 def _ascends(keys: list[bytes]) -> bool:
@@ -168,7 +165,7 @@ class Inspection:
         _require(_ascends(list(leaf.entries)), "a directory's names are out of order")
         depth = linked = 0
         for name, entry in leaf.entries.items():
-            _require(_is_name(name), "is not a name that a file can have", name)
+            _require(is_name(name), "is not a name that a file can have", name)
             for level, slot in enumerate(slots):
                 _require(trees.slot_of(name, level) == slot, "is in the wrong part of its directory", name)
             self._entry(name, entry)

@@ -28,14 +28,6 @@ class Transfer(Struct, frozen=True):
     bytes: int
 
 
-class Listing(Struct, frozen=True):
-    """What a push will send. `private_paths` lie in the /tmp or home folder of a workspace."""
-
-    state: StateId
-    private_paths: list[bytes]
-    notes: list[str]
-
-
 class Transfers:
     """`target` is the recipe's base where there is a recipe."""
 
@@ -55,12 +47,13 @@ class Transfers:
         self,
         target: str,
         recipe: RecipeResolver | None,
-        on_listing: Callable[[Listing], None],
+        on_listing: Callable[[StateId, list[bytes], list[str]], None],
         on_progress: Callable[[int], None],
         *,
         dry_run: bool,
         repair: bool,
     ) -> Transfer | None:
+        """`on_listing` is given the state, the files that go from the /tmp or home folder of a workspace, and notes."""
         db, member, push_set = self._db, self._member, PushSet()
 
         def push(stop: Stop) -> Transfer | None:
@@ -73,7 +66,7 @@ class Transfers:
             else:
                 member.publisher.add_target(push_set, self._targets, target)
             assert push_set.state is not None
-            on_listing(Listing(push_set.state, member.publisher.private_paths(push_set), push_set.notes))
+            on_listing(push_set.state, member.publisher.private_paths(push_set), push_set.notes)
             if dry_run:
                 return None
             before = replace(member.bucket.traffic)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 from trajcache.hashing import Domain
@@ -36,7 +37,7 @@ class Fingerprints:
         }
         self._image = _FINGERPRINT.of(self._parts)
         self._programs = HostPrograms(hidden, host_root)
-        self._workspace = (b"", b"")
+        self._of_workspace = lru_cache(1)(lambda programs: _FINGERPRINT.of(self._with_programs(programs)))
 
     def current(self, kind: RootKind) -> bytes:
         """Takes microseconds, except that a workspace's first call scans the host, as do changes to it."""
@@ -54,13 +55,6 @@ class Fingerprints:
 
     def close(self) -> None:
         self._programs.close()
-
-    def _of_workspace(self, programs: bytes) -> bytes:
-        known, fingerprint = self._workspace
-        if programs != known:
-            fingerprint = _FINGERPRINT.of(self._with_programs(programs))
-            self._workspace = (programs, fingerprint)
-        return fingerprint
 
     def _with_programs(self, programs: bytes) -> dict[str, str]:
         return {**self._parts, "host_programs": programs.hex()}

@@ -76,7 +76,10 @@ class Replayer:
 
         def compare(_: object) -> str:
             runs = (original, outcome.execution)
-            if len({comparison.outcome_digest(self._store, run, call.invocation) for run in runs}) == 1:
+            digests = {
+                comparison.steady_digest(self._store, run, call.invocation.volatile, None)[0] for run in runs
+            }
+            if len(digests) == 1:
                 return "" if outcome.live else "it left no process running"
             states = (self._graph.state(original.state), self._graph.state(outcome.execution.state))
             return comparison.differences(self._store, call.invocation, runs, states)[0]

@@ -16,7 +16,7 @@ from trajfs import blobs
 from trajfs.importing import ImportLimits
 
 if TYPE_CHECKING:
-    from trajcached.fleet.transfers import Listing, RecipeResolver, Transfer, Transfers
+    from trajcached.fleet.transfers import RecipeResolver, Transfer, Transfers
 
 _MOST_LISTED_PATHS = 1000
 
@@ -28,7 +28,7 @@ class FleetCalls(CallGroup):
         def push(emit: Emit) -> Awaitable["Transfer | None"]:
             return transfers.push(
                 *self._subject(request),
-                lambda listing: emit(_listing_response(listing)),
+                lambda *listing: emit(_listing_response(*listing)),
                 lambda sent: emit(pb.PushResponse(sent_bytes=sent)),
                 dry_run=request.dry_run,
                 repair=request.repair,
@@ -109,13 +109,7 @@ class FleetCalls(CallGroup):
         return request.target, None
 
 
-def _listing_response(listing: "Listing") -> pb.PushResponse:
-    paths = listing.private_paths
-    return pb.PushResponse(
-        listing=pb.PushListing(
-            state=listing.state,
-            private_count=len(paths),
-            private_paths=paths[:_MOST_LISTED_PATHS],
-            notes=listing.notes,
-        )
-    )
+def _listing_response(state: str, paths: list[bytes], notes: list[str]) -> pb.PushResponse:
+    shown = paths[:_MOST_LISTED_PATHS]
+    listing = pb.PushListing(state=state, private_count=len(paths), private_paths=shown, notes=notes)
+    return pb.PushResponse(listing=listing)

@@ -12,7 +12,7 @@ from trajcache.errors import InvalidInput, LimitExceeded, TrajCacheError, Unavai
 from trajfs.backends.protocol import File, Files, Limit
 from trajfs.importing import FIXED_TIME_NS, ImportLimits
 from trajfs.importing.xattrs import kept_xattrs
-from trajfs.objects import MAX_DEPTH, MAX_NAME_BYTES
+from trajfs.objects import MAX_DEPTH, is_name
 from trajfs.tar_format import TYPE_FLAGS
 from trajfs.trees import show
 
@@ -65,7 +65,7 @@ def take_inventory(files: Files, *, with_times: bool = True) -> Inventory:
 
 def _check(file: File) -> None:
     names = file.path.split(b"/")
-    if b"\0" in file.path or any(name in (b"", b".", b"..") or len(name) > MAX_NAME_BYTES for name in names):
+    if not all(map(is_name, names)):
         raise InvalidInput(f"the backend lists {show(file.path[:300])}, which is no plain path inside a box")
     if len(names) >= MAX_DEPTH:
         raise LimitExceeded(f"{show(file.path[:80])}... is nested more than {MAX_DEPTH} folders deep")
