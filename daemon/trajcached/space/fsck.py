@@ -14,6 +14,7 @@ from trajcached.cache.reuse import Variant
 from trajcached.space.holdings import Holdings
 from trajcached.space.pace import Pace
 from trajcached.space.receipts import output_refs
+from trajcached.space.removal import pass_on_content_name
 from trajcached.space.soundness import Soundness
 from trajcached.space.survey import repeatability
 from trajcached.tables.branches import Branch
@@ -135,10 +136,8 @@ class Fsck:
                 self._bad_row(index.actions, key, "it does not match its digest")
         for key, state in self._rows(graph.first_by_content, pace):
             if state.raw not in graph.states:
-                twins = [StateId.from_raw(twin) for twin, _ in graph.states.scan(key)]
-                table = graph.first_by_content
-                repointing = _putting(table, key, twins[0]) if twins else _deleting(table, key)
-                self._bad_row(table, key, "its state is gone", repointing)
+                passing_on = partial(pass_on_content_name, graph, key, state)
+                self._bad_row(graph.first_by_content, key, "its state is gone", passing_on)
         for table in (graph.tags, graph.pins):
             for key, state in self._rows(table, pace):
                 self._check_held(state, f"the tag {key.decode()}" if table is graph.tags else "a pin")

@@ -15,7 +15,7 @@ from trajcached.space.holders import Holders, index_older_store
 from trajcached.space.holdings import Holdings
 from trajcached.space.pace import Pace
 from trajcached.space.retention import Retention, with_descendants
-from trajcached.tables.graph import NAME_LIKE
+from trajcached.tables.graph import NAME_LIKE, Graph
 from trajcached.tables.ledger import Change
 
 
@@ -98,13 +98,18 @@ def _delete(db: Holdings, barrier: Barrier, states: list[StateId]) -> list[str]:
         change.delete(graph.states, state.raw)
         change.delete(db.notes.removed_states, state.raw)
         if graph.first_by_content.get(content := state.content.raw) == state:
-            twins = [(each.created_ns, key) for key, each in graph.states.scan(content) if key != state.raw]
-            if twins:
-                change.put(graph.first_by_content, content, StateId.from_raw(min(twins)[1]))
-            else:
-                change.delete(graph.first_by_content, content)
+            pass_on_content_name(graph, content, state, change)
 
     for state in reversed(states):
         # One change each, so that it sees which states of the same content are left.
         barrier.change_each([state], delete)
     return ["running work"] if states[0].raw in graph.states else []
+
+
+def pass_on_content_name(graph: Graph, content: bytes, gone: StateId, change: Change) -> None:
+    """The oldest other state with that content answers to it."""
+    twins = [(each.created_ns, key) for key, each in graph.states.scan(content) if key != gone.raw]
+    if twins:
+        change.put(graph.first_by_content, content, StateId.from_raw(min(twins)[1]))
+    else:
+        change.delete(graph.first_by_content, content)

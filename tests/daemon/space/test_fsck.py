@@ -201,3 +201,20 @@ def test_a_divergence_is_recorded_although_the_earlier_output_is_damaged(start_r
     base, command = workspace(rig.client, ROLL), "./roll; ./roll; seq 1000"
     rig.corrupt(rig.client.sh(base, command).stdout[:40])
     assert "have differed (stdout differed)" in rig.client.sh(base, command).reason
+
+
+def test_a_repair_passes_a_content_name_to_the_oldest_state_that_is_left(start_rig):
+    rig = start_rig()
+    base = rig.imported()
+    made = (rig.client.sh(base, f"touch -d @{second} a").state for second in range(1, 100))
+    gone, oldest = next(made), next(made)
+    # One that is younger, but comes first in the table.
+    while (younger := next(made)) > oldest:
+        rig.space.remove(oldest)
+        oldest = younger
+    rig.daemon.stop()
+    with rig.ledger() as ledger, ledger.change() as change:
+        change.delete(ledger.table("states", str), gone.raw)
+    rig.daemon.start()
+    assert named(rig.space.fsck(repair=True), "record") == {f"contents {gone.content}"}
+    assert rig.client.describe(gone.content).state == oldest
