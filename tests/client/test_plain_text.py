@@ -80,6 +80,19 @@ NOT_PLAIN = {
     "bash -xc ls": "`bash -xc`",
     "sh script": "a script that is not in the command",
     "sh -c 'ls; nproc'": "`nproc`",
+    "sed -n {p}</dev/null '1e date' a": "a variable before a redirection",
+    "echo {PATH}>/dev/null; cat": "a variable before a redirection",
+    "X=/usr/bin/cat date": "`X=/usr/bin/cat`",
+    "realpath -m nothing/../../proc/self": "`realpath -m`",
+    "readlink -m nothing/../../proc/self": "`readlink -m`",
+    "echo a >&2 | echo b": "standard error in a pipeline",
+    "echo a >/dev/stderr | echo b": "standard error in a pipeline",
+    "cat a b | sh -c 'head -1; cat'": "`sh` in a pipeline",
+    "bash -c 'cat nothing' | echo b": "`bash` in a pipeline",
+    "sh -c 'cat nothing | cat missing' 2>&1": "redirects `sh`",
+    "cat a b | head -n1 - /dev/stdin": "its input twice",
+    "awk '{for\t( k in a ) print k}'": "`awk for",
+    "awk /proc/uptime -F /proc/uptime": "`awk -F`",
 }
 
 
@@ -93,6 +106,13 @@ def test_the_first_thing_that_is_not_understood_is_named(command, cause):
     with pytest.raises(NotPlain) as raised:
         plain_script(command.encode())
     assert cause in str(raised.value)
+
+
+@pytest.mark.parametrize(("start", "repeated"), [("sed '1", " "), ("sed 'q", " "), ("awk '>print>", "for(")])
+def test_long_scripts_are_refused_without_backtracking(start, repeated):
+    """Time that grew with the square of this length would be hours."""
+    with pytest.raises(NotPlain):
+        plain_script(f"{start}{repeated * 1_000_000}z'".encode())
 
 
 def test_argv_is_not_read_as_shell():

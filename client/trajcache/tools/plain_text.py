@@ -17,6 +17,8 @@ SHELL_MARKS = {
 }
 _BUILTINS = frozenset({"[", "echo", "false", "printf", "pwd", "test", "true"})
 _SHELL_OPTION = re.compile("-[celu]+|--(?:login|norc|noprofile)")
+# An assignment, a job or a login shell's name.
+_NO_PATH = re.compile(r"=|\[.|^[%-]")
 _TO_NO_FILE = re.compile(r"[12]?(?:>& [12]|>[>|]? /dev/(?:null|stdout|stderr))")
 
 
@@ -24,8 +26,8 @@ class Run(Struct, frozen=True):
     """One simple command. Words are decoded as Latin-1, so that each character is a byte.
 
     `program` is `word`, the command's first, unless that is a builtin. `enters` is where `cd` goes. `script` is
-    what a shell runs, and `login` says that it reads start-up files first. `inert_globs` are not operands, so they
-    must match nothing and stay as they are.
+    what a shell runs, and is never empty for one. `login` says that it reads start-up files first. `inert_globs` are
+    not operands, so they must match nothing and stay as they are.
     """
 
     word: str
@@ -59,16 +61,22 @@ def _script(text: str, depth: int) -> list[Run]:
             if program.replace("/", "").isalnum():
                 _known(program)
         raise NotPlain(f"it has {script.inexact}")
-    commands = (command for command in script.commands if command.words or command.redirections)
+    commands = [command for command in script.commands if command.words or command.redirections]
     runs = [_run(command, depth + 1, in_shell=True) for command in commands]
-    if any(run.joint == "|" and (run.enters or before.enters) for before, run in pairwise(runs)):
-        raise NotPlain("it has `cd` in a pipeline")
+    for command, pair in zip(commands, pairwise(runs), strict=False):
+        if pair[1].joint == "|":
+            # What a shell's second command gets from a pipe depends on when its first one read.
+            if odd := [run.word for run in pair if run.enters or run.script]:
+                raise NotPlain(f"it has {shown(odd[0])} in a pipeline")
+            if any(word in ("2", "/dev/stderr") for _, word in command.redirections):
+                raise NotPlain("it prints to standard error in a pipeline")
     return runs
 
 
 def _known(program: str) -> str:
     name = program.rpartition("/")[2]
-    if isinstance(program, Glob) or not (name in READERS or name in SHELL_MARKS or program == "cd"):
+    is_known = name in READERS or name in SHELL_MARKS or program == "cd"
+    if not is_known or isinstance(program, Glob) or _NO_PATH.search(program):
         raise NotPlain(f"{shown(program)} is not one of the known readers")
     return name
 
@@ -82,15 +90,11 @@ def _run(command: Command, depth: int, *, in_shell: bool) -> Run:
         return Run(program, command.joint, inert_globs=_inert(command, []), enters=arguments[0])
     if name in SHELL_MARKS:
         text, login = _shell_text(name, arguments)
-        return Run(
-            program,
-            command.joint,
-            program,
-            reads,
-            _inert(command, []),
-            script=_script(text, depth + 1),
-            login=login,
-        )
+        # That could hide the complaints of its pipelines among their output.
+        if command.redirections:
+            raise NotPlain(f"it redirects {shown(program)}")
+        script = _script(text, depth + 1) or [Run("true")]
+        return Run(program, command.joint, program, [], _inert(command, []), script=script, login=login)
     reads += READERS[name].rule(name, arguments)
     is_builtin = in_shell and program in _BUILTINS
     return Run(program, command.joint, "" if is_builtin else program, reads, _inert(command, reads))

@@ -5,6 +5,7 @@ This is an allow-list. Each reader's rule turns its arguments into the paths tha
 
 import re
 from collections.abc import Callable
+from itertools import dropwhile
 from typing import Literal, NoReturn
 
 from msgspec import Struct
@@ -72,6 +73,9 @@ class _Options:
 
 
 def _contents(paths: list[str]) -> Reads:
+    # How much of a pipe is left for a second read depends on timing.
+    if paths.count("-") + paths.count("/dev/stdin") > 1:
+        raise NotPlain("it reads its input twice")
     return [("content", path) for path in paths if path != "-"]
 
 
@@ -82,7 +86,7 @@ def _files(letters: str, names: str = "") -> Rule:
 
 
 def _paths(letters: str) -> Rule:
-    """For a program that only resolves its operands."""
+    """For a program that only resolves its operands. Not with `-m`, which goes on past a missing name."""
     options = _Options(letters)
     return lambda program, arguments: [("name", path) for path in options.parse(program, arguments)[1]]
 
@@ -152,7 +156,7 @@ def _delimited(delimiter: str) -> str:
 
 _ADDRESS = rf"(?:\d+(?:~\d+)?|\$|/{_delimited('/')}I?)"
 _SED_COMMAND = re.compile(
-    rf"[\s;]*+(?:{_ADDRESS}(?: *, *(?:{_ADDRESS}|[+~]\d+))?)? *!? *(?:\{{|(?:[}}pPdDnNhHgGx=]|[qQl] *\d*"
+    rf"[\s;]*+(?:{_ADDRESS}(?: *, *(?:{_ADDRESS}|[+~]\d+))?)? *+!? *+(?:\{{|(?:[}}pPdDnNhHgGx=]|[qQl] *+\d*"
     rf"|s(?P<d>[/|#,:@!%_]){_delimited('(?P=d)')}(?:\\.|(?!(?P=d))[^\\\n])*+(?P=d)[gpiImM\d]*"
     rf") *(?=[;\n}}]|\Z))[\s;]*+"
 )
@@ -173,7 +177,7 @@ def _sed(program: str, arguments: list[str]) -> Reads:
 
 # Looked for in strings and patterns too, so that awk's grammar need not be known.
 _AWK_REFUSED = re.compile(
-    r"system|getline|rand|time|ENVIRON|PROCINFO|SYMTAB|ARG[CV]|\bfor *\([^;]*\bin\b|@|\\\n"
+    r"system|getline|rand|time|ENVIRON|PROCINFO|SYMTAB|ARG[CV]|\bfor\s*\([\s(]*\w+[\s)]+in\b|@|\\\n"
 )
 _AWK = _Options("F:v:")
 
@@ -182,8 +186,9 @@ def _awk(program: str, arguments: list[str]) -> Reads:
     options, operands = _AWK.parse(program, arguments)
     script, *paths = operands or [""]
     # Options end at the script.
-    if arguments[len(arguments) - len(operands) :] != operands:
-        _refuse(program, arguments[-1])
+    for word in dropwhile(lambda word: word != script, arguments):
+        if re.match("-.", word):
+            _refuse(program, word)
     for text in (
         script,
         *(value for name, value in options if name == "v"),
@@ -292,8 +297,8 @@ READERS = {
     "paste": Reader(b"sequentially corresponding lines", _files("szd:")),
     "printf": Reader(b"Print ARGUMENT", _printf),
     "pwd": Reader(b"avoid all symlinks", _no_files),
-    "readlink": Reader(b"value of a symbolic link", _paths("efmnqsvz")),
-    "realpath": Reader(b"relative-base", _paths("emqz")),
+    "readlink": Reader(b"value of a symbolic link", _paths("efnqsvz")),
+    "realpath": Reader(b"relative-base", _paths("eqz")),
     "sed": Reader(b"regexp-extended", _sed),
     "seq": Reader(b"equal-width", _no_files),
     "sha1sum": Reader(b"SHA1", _SUMS),

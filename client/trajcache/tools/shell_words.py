@@ -176,6 +176,8 @@ class Script:
             self._note("`~`")
         if "{" in bare and re.search(r",|\.\.", bare[bare.index("{") : bare.rfind("}") + 1]):
             self._note("a brace expansion")
+        if bare[:1] + bare[-1:] == "{}" and self._text.startswith(("<", ">"), self._at):
+            self._note("a variable before a redirection")
         if "*" in bare or "?" in bare or 0 <= bare.find("[") < word.rfind("]"):
             word = Glob(word)
             word.bare = bare

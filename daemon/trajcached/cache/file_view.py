@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from trajcache.tools.readers import NotPlain, Reach
 from trajcache.tools.shell_words import Glob
@@ -56,18 +57,21 @@ class FileView:
         ahead, followed = (path if path[:1] == b"/" else folder + b"/" + path).split(b"/")[::-1], 0
         while ahead:
             name, (here, above) = ahead.pop(), trail[-1]
-            if name == b"..":
-                trail = trail[:-1] or trail
+            if not above.listing:
+                return here + b"/" + name, None
+            if name == b".." and len(trail) > 1:
+                trail.pop()
             if name in (b"", b".", b".."):
                 continue
             place = here + b"/" + name
             if place in _MOUNT_POINTS or (self.is_workspace and not here and name not in WORKSPACE_FOLDERS):
                 raise Outside(b"/".join([place, *reversed(ahead)]))
-            entry = trees.find(self._reader, above.listing, name) if above.listing else None
-            if entry is None or followed > MAX_SYMLINKS:
+            if (entry := trees.find(self._reader, above.listing, name)) is None:
                 return place, None
             if entry.target:
-                followed += 1
+                # The kernel stops here, but `realpath` goes on.
+                if (followed := followed + 1) > MAX_SYMLINKS:
+                    raise NotPlain(f"it follows too many symlinks at {trees.show(place[:100])}")
                 trail = trail[:1] if entry.target[:1] == b"/" else trail
                 ahead += entry.target.split(b"/")[::-1]
             else:
@@ -104,13 +108,13 @@ class FileView:
                 paths = [path + lead + part.encode("latin-1") for path in paths]
                 continue
             pattern = _loose_pattern(part, bare)
-            paths = [
+            found = (
                 path + lead + name
                 for path in paths
                 for name in self._names(folder, path + lead)
                 if fnmatch.fnmatchcase(name, pattern) and (name[:1] != b"." or part[0] in ".[")
-            ]
-            if len(paths) > _MOST_MATCHES:
+            )
+            if len(paths := list(islice(found, _MOST_MATCHES + 1))) > _MOST_MATCHES:
                 raise NotPlain(f"a glob in it matches more than {_MOST_MATCHES:,} files, too many to check")
         return paths
 

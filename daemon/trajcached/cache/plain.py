@@ -137,6 +137,8 @@ class _Check:
         self.view = FileView(store, state)
         self.reads_start_up_file = False
         self.piped: set[str] = set()
+        # Nested shells would otherwise multiply each other's folders.
+        self._checked: set[tuple[int, _Folder]] = set()
 
     def loader(self, place: bytes) -> None:
         for name in self._variables:
@@ -165,7 +167,8 @@ class _Check:
             # BusyBox's `grep -r` opens the symlinks that it passes.
             follows = is_busybox and reach == "tree" and run.program.endswith("grep")
             self._read(place, "links" if follows else reach, word)
-        if run.script:
+        if run.script and (id(run), folder) not in self._checked:
+            self._checked.add((id(run), folder))
             self.reads_start_up_file |= run.login or any(map(self._variables.get, _START_UP))
             self.script(run.script, folder)
 

@@ -50,6 +50,8 @@ def make_project(folder: Path) -> None:
         "traps/status": "/proc/self/status",
         "traps/hop": "../uuid",
     }
+    # Longer than the kernel follows, but `realpath` has no limit.
+    links |= {f"own/far{hop}": f"far{hop + 1}" for hop in range(45)} | {"own/far45": "/proc/self"}
     for name, target in links.items():
         (folder / name).symlink_to(target)
     (folder / "own/wc").write_text("#!/bin/sh\nexec date +%s%N\n")

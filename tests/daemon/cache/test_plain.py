@@ -186,6 +186,9 @@ def test_no_generated_command_that_is_reused_after_one_run_differs_on_another(cl
         ("workspace", "cd inside; cd ..; ls", {}, "by way of a symlink"),
         ("workspace", "wc a.txt", {"PATH": "own:/usr/bin"}, "`wc` is '/workspace/own/wc'"),
         ("image", "cd nowhere; cd /; find . -name x -quit", {}, "/proc"),
+        ("image", "cd a.txt/.. || cat uuid", {}, "`cd` to `..`"),
+        ("image", "wc a.txt", {"PATH": "/bin/wc/..:own"}, "`wc` is '/testbed/own/wc'"),
+        ("image", "realpath own/far0", {}, "too many symlinks"),
         ("image", "ls -l /etc", {}, "/etc/hostname"),
         ("image", "cat a.txt", {"LD_PRELOAD": "own/later.so"}, "`LD_PRELOAD`"),
         ("image", "cat a.txt", {"LD_LIBRARY_PATH": "own"}, "`LD_LIBRARY_PATH`"),
@@ -221,6 +224,7 @@ def test_a_plain_command_hits_on_its_second_run_even_in_one_rollout(client, stat
     ("argv", "options"),
     [
         (["bash", "-lc", "cd /testbed && wc a.txt"], {}),
+        (["bash", "-lc", "# nothing"], {}),
         (["bash", "-c", "wc a.txt"], {"env": {"BASH_ENV": "/dev/null"}}),
         (["sh", "-c", "cat nothing | cat - missing"], {}),
         (["sh", "-c", "cat nothing | cat - missing"], {"merge_stderr": True}),
@@ -229,6 +233,16 @@ def test_a_plain_command_hits_on_its_second_run_even_in_one_rollout(client, stat
 def test_start_up_files_and_complaints_in_a_pipeline_need_two_runs(client, states, argv, options):
     results = thrice(lambda: client.exec(states["image"][0], argv, cwd="/testbed", **options))
     assert statuses(results) == [RAN, RAN, HIT]
+
+
+def test_nested_shells_are_checked_once_for_each_folder(client, states):
+    """Checking each way to reach the innermost would take 8 ** 9 steps."""
+    folders = ("src", "src/deep", "own", "traps", "dashes", "../tmp", "../usr")
+    text = "cat /testbed/a.txt"
+    for _ in range(9):
+        text = "".join(f"false && cd /testbed/{each}; " for each in folders) + f"sh -c {shlex.quote(text)}"
+    results = [client.exec(states["image"][0], ["sh", "-c", text], cwd="/testbed") for _ in range(2)]
+    assert statuses(results) == [RAN, HIT]
 
 
 def test_a_plain_result_lapses_with_the_date_and_does_not_show_when_its_daemon_started(daemon):
