@@ -24,6 +24,7 @@ from trajcached.tables.jobs import Membership
 from trajfs import blobs, diff, exporting, trees
 from trajfs.git_patch import Patch
 from trajfs.objects import Entry
+from trajfs.pieces import grouped, split
 from trajfs.state import State
 
 _PROGRESS_SECONDS = 0.1
@@ -216,15 +217,8 @@ class FileCalls(CallGroup):
 
 def _even_pieces(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """The same bytes in pieces that fit a response, with short ones joined."""
-    waiting: list[bytes] = []
-    size, most = 0, 2 * wire.PIECE_BYTES
-    for piece in pieces:
-        waiting.append(piece)
-        if (size := size + len(piece)) >= wire.PIECE_BYTES // 16:
-            joined, waiting, size = b"".join(waiting), [], 0
-            yield from (joined[at : at + most] for at in range(0, len(joined), most))
-    if size:
-        yield b"".join(waiting)
+    for group in grouped(pieces, len, wire.PIECE_BYTES // 16):
+        yield from split(b"".join(group), 2 * wire.PIECE_BYTES)
 
 
 def _now_and_then(emit: Emit) -> Callable[[int, int], None]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from trajcache.errors import NotFound
 from trajfs import blobs, tar_format, trees
 from trajfs.objects import CHUNK_BYTES, Blob, Entry
+from trajfs.pieces import grouped
 from trajfs.state import State, read_links
 from trajfs.store import Reader
 
@@ -29,16 +30,7 @@ def tar(reader: Reader, state: State, *, sparse_from: int = 1) -> Iterator[bytes
 
 
 def gathered(parts: Iterable[bytes]) -> Iterator[bytes]:
-    held: list[bytes] = []
-    size = 0
-    for part in parts:
-        held.append(part)
-        size += len(part)
-        if size >= _PIECE_BYTES:
-            yield b"".join(held)
-            held, size = [], 0
-    if held:
-        yield b"".join(held)
+    return (b"".join(group) for group in grouped(parts, len, _PIECE_BYTES))
 
 
 def member(
