@@ -44,12 +44,6 @@ def record_of(message: pb.Record) -> Record:
     return Record(message.id, *place, body_of(message), message.supersedes)
 
 
-def _words(enum: Any) -> dict[str, int]:
-    """An enum's numbers by the words that records use, without the unspecified one."""
-    prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
-    return {value.name.removeprefix(prefix).lower(): value.number for value in enum.values[1:]}
-
-
 def _fill(message: Any, struct: msgspec.Struct) -> None:
     message.SetInParent()
     for field in message.DESCRIPTOR.fields:
@@ -60,7 +54,7 @@ def _fill(message: Any, struct: msgspec.Struct) -> None:
             documents.check_values(value, "the record", name)
             setattr(message, field.name, json.dumps(value, ensure_ascii=False))
         elif field.enum_type:
-            if value not in (words := _words(field.enum_type)):
+            if value not in (words := wire.enum_numbers(field.enum_type)):
                 documents.refuse("the record", name, f"{value!r} is not one of {', '.join(words)}")
             setattr(message, name, words[value])
         elif name == "action":
@@ -89,7 +83,8 @@ def _read(message: Any, kind: Any) -> Any:
             value = documents.parse(value.encode(), field.name) if value else None
             documents.check_values(value, "the record", name)
         elif field.enum_type:
-            value = next((word for word, number in _words(field.enum_type).items() if number == value), None)
+            words = wire.enum_numbers(field.enum_type)
+            value = next((word for word, number in words.items() if number == value), None)
         elif name == "action":
             value = wire.action_of(value, {secret.name.decode(): b"" for secret in value.secrets})
         elif field.message_type:

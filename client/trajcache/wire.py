@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from trajcache.actions import EXEC_TOOL, Action, Limits, Reuse
 from trajcache.errors import InvalidInput
@@ -12,29 +13,18 @@ from trajcache.v1 import trajcache_pb2 as pb
 MAX_MESSAGE_BYTES = 64 << 20
 PIECE_BYTES = 1 << 20
 
-REUSE: dict[Reuse | None, "pb.Reuse.ValueType"] = {
-    None: pb.REUSE_UNSPECIFIED,
-    "safe": pb.REUSE_SAFE,
-    "confirmed": pb.REUSE_CONFIRMED,
-    "first": pb.REUSE_FIRST,
-    "never": pb.REUSE_NEVER,
-}
-STATUS: dict[Status, "pb.Status.ValueType"] = {"executed": pb.STATUS_EXECUTED, "hit": pb.STATUS_HIT}
-ENDING: dict[Ending, "pb.Ending.ValueType"] = {
-    "exited": pb.ENDING_EXITED,
-    "timeout": pb.ENDING_TIMEOUT,
-    "cancelled": pb.ENDING_CANCELLED,
-    "memory": pb.ENDING_MEMORY,
-    "processes": pb.ENDING_PROCESSES,
-    "disk": pb.ENDING_DISK,
-    "output": pb.ENDING_OUTPUT,
-    "fault": pb.ENDING_FAULT,
-}
-OWNER: dict[Owner, "pb.Owner.ValueType"] = {
-    "agent": pb.OWNER_AGENT,
-    "harness": pb.OWNER_HARNESS,
-    "verifier": pb.OWNER_VERIFIER,
-}
+
+def enum_numbers(enum: Any) -> dict[Any, Any]:
+    """From an enum's descriptor, its numbers by our words for them, without the unspecified one."""
+    prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
+    return {value.name.removeprefix(prefix).lower(): value.number for value in enum.values[1:]}
+
+
+REUSE: dict[Reuse | None, "pb.Reuse.ValueType"] = enum_numbers(pb.Reuse.DESCRIPTOR)
+REUSE[None] = pb.REUSE_UNSPECIFIED
+STATUS: dict[Status, "pb.Status.ValueType"] = enum_numbers(pb.Status.DESCRIPTOR)
+ENDING: dict[Ending, "pb.Ending.ValueType"] = enum_numbers(pb.Ending.DESCRIPTOR)
+OWNER: dict[Owner, "pb.Owner.ValueType"] = enum_numbers(pb.Owner.DESCRIPTOR)
 REUSE_OF = {number: name for name, number in REUSE.items()}
 STATUS_OF = {number: name for name, number in STATUS.items()}
 ENDING_OF = {number: name for name, number in ENDING.items()}
