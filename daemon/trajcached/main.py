@@ -17,7 +17,7 @@ import trio
 from msgspec.structs import replace
 
 from trajcache import __version__
-from trajcache.endpoint.locations import SYSTEM_SOCKET, socket_for
+from trajcache.endpoint.locations import SYSTEM_SOCKET, socket_path
 from trajcache.errors import InvalidInput, TrajCacheError
 from trajcached.assembly import assemble
 from trajcached.base.config import Config
@@ -114,7 +114,7 @@ def settings_of(file: Path | None, options: dict[str, Any], *, system: bool) -> 
         settings |= read_settings(Path(os.path.expanduser(file)))
     config = Config(**settings | {name: value for name, value in options.items() if value})
     config = replace(config, store=Path(os.path.expanduser(config.store)).resolve())
-    return config, Listener.of(config, Path(SYSTEM_SOCKET) if system else socket_for(config.store))
+    return config, Listener.of(config, Path(SYSTEM_SOCKET if system else socket_path(config.store)))
 
 
 class _Address(click.types.StringParamType):

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from trajcache.client.blocking import Client
 from trajcache.client.branches import Branch
 from trajcache.client.results import Realized
-from trajcache.endpoint.locations import default_store
+from trajcache.endpoint.locations import store_folder
 from trajcache.errors import InvalidInput, TrajCacheError
 from trajcache.names import StateId
 
@@ -26,7 +26,7 @@ class _Keeper:
     """An actor that owns one daemon, and starts it again if it dies."""
 
     def __init__(self, folder: str | None, number: int, settings: str, env: dict[str, str]) -> None:
-        self._store = Path(folder or f"{default_store()}-ray").expanduser() / str(number)
+        self._store = Path(folder or f"{store_folder()}-ray").expanduser() / str(number)
         self._settings = settings
         os.environ.pop("TRAJCACHE_ADDRESS", None)
         os.environ.update(env, TRAJCACHE_CONFIG=str(self._store / _SETTINGS_FILE))

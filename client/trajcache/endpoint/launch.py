@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import BinaryIO
 
@@ -34,9 +35,10 @@ def require_daemon() -> None:
 def launch(store: str, find: Callable[[], str | None]) -> str:
     """Start a daemon on the store, unless another client gets there first, and return its address."""
     require_daemon()
+    privately = partial(os.open, mode=0o600)
     try:
         os.makedirs(store, mode=0o700, exist_ok=True)
-        with open(os.path.join(store, "trajcached.log"), "a+b", buffering=0, opener=_privately) as log:
+        with open(os.path.join(store, "trajcached.log"), "a+b", buffering=0, opener=privately) as log:
             # Racing clients queue on the folder, so that one daemon is started and not one for each.
             folder = os.open(store, os.O_RDONLY | os.O_DIRECTORY)
             try:
@@ -46,10 +48,6 @@ def launch(store: str, find: Callable[[], str | None]) -> str:
                 os.close(folder)
     except OSError as error:
         raise Refused(f"cannot start the daemon on {store}: {error.strerror}") from None
-
-
-def _privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _start(store: str, find: Callable[[], str | None], log: BinaryIO) -> str:

@@ -1,13 +1,9 @@
 """Where a store and its socket are when nobody says. The daemon and its clients must agree.
 
-`trajctl` comes here on every run, so pathlib and BLAKE3 load only when they are needed.
+`trajctl` comes here on every run, so it does without pathlib, and loads BLAKE3 only when that is needed.
 """
 
 import os
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 SYSTEM_SOCKET = "/run/trajcache/trajcached.sock"
 _MAX_SOCKET_PATH = 107
@@ -31,13 +27,3 @@ def socket_path(store: str | os.PathLike[str]) -> str:
     from blake3 import blake3
 
     return f"{spare_socket_folder()}/{blake3(os.fsencode(inside)).hexdigest(12)}.sock"
-
-
-def default_store() -> "Path":
-    from pathlib import Path
-
-    return Path(store_folder())
-
-
-def socket_for(store: "Path") -> "Path":
-    return type(store)(socket_path(store))

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from trajcache.actions import Limits, Reuse
-from trajcache.endpoint.locations import default_store
+from trajcache.endpoint.locations import store_folder
 from trajfs.importing import ImportLimits
 
 Positive = Annotated[int, Meta(gt=0, le=2**62)]
@@ -56,7 +56,7 @@ class Tls(Struct, frozen=True):
 
 
 class Config(Struct, frozen=True):
-    store: Path = field(default_factory=default_store)
+    store: Path = field(default_factory=lambda: Path(store_folder()))
     listen: tuple[str, ...] = ()
     socket_group: str = ""
     mounts: Path | None = None
