@@ -4,34 +4,32 @@ Each call runs the blocking client in a worker thread, of which there are as man
 `on_output` run there too. Cancelling a call cancels it in the daemon: a step ends, and its branch stays where it was.
 """
 
-import functools
 import os
-from collections.abc import Callable, Coroutine, Generator
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Self
 
-from trajcache.client.aio_processes import forwarding, starting
+from trajcache.client.aio_processes import AsyncProcess, forwarding
 from trajcache.client.blocking import Client
 from trajcache.client.branches import Branch, Branches, BranchHandle
 from trajcache.client.mounts import Mount, MountHandle
 from trajcache.client.options import Target, Word
-from trajcache.client.threads import awaitable, clean_up, completion, in_thread, iterable, workers
+from trajcache.client.threads import (
+    awaitable,
+    awaitable_as,
+    clean_up,
+    completion,
+    in_thread,
+    iterable,
+    workers,
+)
 
 if TYPE_CHECKING:
     from trajcache.client.services.aio import AsyncAdmin, AsyncFleet, AsyncRecords, AsyncSpace
 
-P = ParamSpec("P")
 
-
-def _branching(
-    method: Callable[Concatenate[Any, P], Branches[Branch]],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, Branches["AsyncBranch"]]]:
-    @functools.wraps(method)
-    async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Branches["AsyncBranch"]:
-        made = await in_thread(lambda: method(self.sync, *args, **kwargs))
-        client = made[0].client
-        return Branches(made.response, lambda id: AsyncBranch(client.attach(id)))
-
-    return call
+def _async_branches(made: Branches[Branch]) -> Branches["AsyncBranch"]:
+    client = made[0].client
+    return Branches(made.response, lambda id: AsyncBranch(client.attach(id)))
 
 
 class AsyncBranch(BranchHandle):
@@ -48,9 +46,9 @@ class AsyncBranch(BranchHandle):
     exec = awaitable(Branch.exec)
     sh = awaitable(Branch.sh)
     call = awaitable(Branch.call)
-    start = starting(Branch.start)
+    start = awaitable_as(AsyncProcess, Branch.start)
     forward = forwarding(Branch.forward)
-    fork = _branching(Branch.fork)
+    fork = awaitable_as(_async_branches, Branch.fork)
     checkpoint = awaitable(Branch.checkpoint)
     head = awaitable(Branch.head)
     log = awaitable(Branch.log)
@@ -160,7 +158,7 @@ class AsyncClient:
     async def mounts(self) -> list[AsyncMount]:
         return [AsyncMount(mount) for mount in await in_thread(self.sync.mounts)]
 
-    branch = _branching(Client.branch)
+    branch = awaitable_as(_async_branches, Client.branch)
     events = iterable(Client.events)
     patch_chunks = iterable(Client.patch_chunks)
     read_chunks = iterable(Client.read_chunks)
@@ -179,7 +177,7 @@ class AsyncClient:
     exec = awaitable(Client.exec)
     sh = awaitable(Client.sh)
     call = awaitable(Client.call)
-    start = starting(Client.start)
+    start = awaitable_as(AsyncProcess, Client.start)
     forward = forwarding(Client.forward)
     output = awaitable(Client.output)
     interrupt = awaitable(Client.interrupt)

@@ -1,7 +1,7 @@
 """Processes and ports, for `AsyncClient`."""
 
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Concatenate, ParamSpec, Self
 
@@ -44,16 +44,6 @@ class AsyncProcess(Awaited[Process]):
     signal = awaitable(Process.signal)
     wait = awaitable(Process.wait)
     close = awaitable(Process.close)
-
-
-def starting(
-    method: Callable[Concatenate[Any, P], Process],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncProcess]]:
-    @functools.wraps(method)
-    async def start(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> AsyncProcess:
-        return AsyncProcess(await in_thread(lambda: method(self.sync, *args, **kwargs)))
-
-    return start
 
 
 def forwarding(

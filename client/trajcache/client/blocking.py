@@ -5,7 +5,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -174,11 +174,8 @@ class Client(BranchCalls, MountCalls, AuditCalls, OtherServices):
         """
         with self._sending(recipe, base, secrets, on_progress) as (loaded, message):
             request = pb.RealizeRequest(recipe=message, tag=tag or "")
-            responses = self.connection.stream("Realize", request, pb.RealizeResponse)
-            try:
+            with closing(self.connection.stream("Realize", request, pb.RealizeResponse)) as responses:
                 return follow_realize(responses, loaded.source, on_step, on_output)
-            finally:
-                responses.close()
 
     def tag(self, tag: str, target: Target) -> StateId:
         """Name a target's present state, which is then never evicted."""

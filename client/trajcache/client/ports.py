@@ -54,7 +54,7 @@ class Forward:
         self._acceptor.join()
         for local, scope in self._open.copy().items():
             scope.cancel()
-            _shut_down(local, socket.SHUT_RDWR)
+            _shut_down(local)
 
     def _accept(self, closed: socket.socket) -> None:
         with closed, self._listener, selectors.DefaultSelector() as selector:
@@ -84,7 +84,7 @@ class Forward:
                 self.last_error = error
                 _log.info("%s", error)
         finally:
-            _shut_down(local, socket.SHUT_RDWR)
+            _shut_down(local)
             local.close()
             del self._open[local]
 
@@ -95,6 +95,6 @@ class Forward:
                 yield pb.ForwardRequest(data=data)
 
 
-def _shut_down(connection: socket.socket, how: int) -> None:
+def _shut_down(connection: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        connection.shutdown(how)
+        connection.shutdown(socket.SHUT_RDWR)

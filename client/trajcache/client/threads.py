@@ -13,6 +13,7 @@ from trajcache.connection import CancelScope, current_scope
 
 P = ParamSpec("P")
 T = TypeVar("T")
+W = TypeVar("W")
 
 workers = ThreadPoolExecutor(65_536, "trajcache")
 
@@ -68,6 +69,18 @@ def awaitable(
     @functools.wraps(method)
     async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await in_thread(lambda: method(self.sync, *args, **kwargs))
+
+    return call
+
+
+def awaitable_as(
+    wrap: Callable[[T], W], method: Callable[Concatenate[Any, P], T]
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, W]]:
+    """For a method that returns a blocking handle, which `wrap` makes an awaited one."""
+
+    @functools.wraps(method)
+    async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> W:
+        return wrap(await in_thread(lambda: method(self.sync, *args, **kwargs)))
 
     return call
 
