@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field, to_builtins
 from trajcache.actions import EXEC_TOOL, Action, Limits, Reuse
 from trajcache.edits import COPY_TOOL, SET_TOOL, Settings, Text, check_settings, check_variable_name
 from trajcache.errors import InvalidInput
-from trajcache.text.documents import check_keys, check_values, convert, parse, read_bytes, refuse
+from trajcache.text.documents import check_keys, check_values, convert, load, refuse
 
 if TYPE_CHECKING:
     from trajcache.tools import Toolbox
@@ -103,7 +103,7 @@ class Recipe(Struct, frozen=True):
             refuse(str(path), "", "a folder, not a recipe file; `trajctl import` makes a target of a folder")
         if not os.path.lexists(path):
             refuse(str(path), "", "No such file or directory; a recipe is a JSON file of a base and steps")
-        return cls.parse(parse(read_bytes(path), str(path)), path.parent, str(path))
+        return cls.parse(load(path), path.parent, str(path))
 
     @classmethod
     def parse(cls, data: Mapping[str, Any], folder: Path, source: str) -> Self:

@@ -32,7 +32,7 @@ from trajcache.client.threads import in_thread
 from trajcache.errors import InvalidInput, NotFound, Refused
 from trajcache.history import Owner
 from trajcache.images import Build, Builder
-from trajcache.text.documents import convert, parse, read_bytes
+from trajcache.text.documents import convert, load
 
 RECORD_NAME = "trajcache.json"
 
@@ -113,7 +113,7 @@ class Environment(BaseEnvironment):
         if not options.resume:
             return options
         path = Path(options.resume).expanduser() / RECORD_NAME
-        record = convert(parse(read_bytes(path), str(path)), TrialRecord, str(path))
+        record = convert(load(path), TrialRecord, str(path))
         if record.task != self.environment_name:
             raise InvalidInput(
                 f"{options.resume} is a trial of {record.task}, not of {self.environment_name}"

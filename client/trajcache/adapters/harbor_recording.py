@@ -16,9 +16,7 @@ from trajcache.adapters.rollout import Phase, Rollout
 from trajcache.client.threads import in_thread
 from trajcache.errors import TrajCacheError
 from trajcache.history import Owner
-from trajcache.text.documents import parse, read_bytes
-
-_MOST_BYTES = 1 << 30
+from trajcache.text.documents import MOST_TRAJECTORY_BYTES, parse, read_bytes
 
 _log = logging.getLogger(__name__)
 
@@ -147,7 +145,7 @@ def _calls_in(trajectory: Path, start: int, before_last_step: int) -> Iterator[M
     """
     if not trajectory.exists():
         return
-    data = read_bytes(trajectory, _MOST_BYTES)
+    data = read_bytes(trajectory, MOST_TRAJECTORY_BYTES)
     imported = bundle.from_atif(data, bundle.Rights.default_and(["training"]))
     # Token ids would spell out whatever the import has masked.
     steps = [] if imported.disclosure.redacted_fields else parse(data, str(trajectory))["steps"]

@@ -15,6 +15,7 @@ from trajcache.errors import InvalidInput
 T = TypeVar("T")
 
 MOST_BYTES = 64 << 20
+MOST_TRAJECTORY_BYTES = 1 << 30
 MOST_DEPTH = 64
 _SPACE = re.compile(r"[\s\ufeff]*")
 _JSON_WORDS = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
@@ -41,6 +42,10 @@ def parse(data: bytes, source: str) -> Any:
         return json.loads(data, object_pairs_hook=_object)
     except (ValueError, RecursionError) as error:
         raise _not_json(source, error) from None
+
+
+def load(path: Path, most: int = MOST_BYTES) -> Any:
+    return parse(read_bytes(path, most), str(path))
 
 
 def parse_all(data: bytes, source: str) -> Iterator[Any]:

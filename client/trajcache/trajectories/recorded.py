@@ -7,10 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from trajcache.text.documents import parse_all, read_bytes
+from trajcache.text.documents import MOST_TRAJECTORY_BYTES, parse_all, read_bytes
 from trajcache.tools.shipped import SHELL_TOOL
-
-MOST_BYTES = 1 << 30
 
 
 class Recorded(Struct):
@@ -77,4 +75,4 @@ def task_of(messages: Sequence[Said]) -> str:
 
 
 def documents_in(path: Path) -> list[Any]:
-    return list(parse_all(read_bytes(path, MOST_BYTES), str(path)))
+    return list(parse_all(read_bytes(path, MOST_TRAJECTORY_BYTES), str(path)))

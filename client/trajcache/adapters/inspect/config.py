@@ -12,7 +12,7 @@ from trajcache.client.forking import names_a_recipe
 from trajcache.client.options import ActionOptions
 from trajcache.errors import Refused
 from trajcache.images import Build, Builder
-from trajcache.text.documents import check_keys, parse, read_bytes, refuse
+from trajcache.text.documents import check_keys, load, refuse
 
 CONFIG_FILES = [
     "trajcache.json",
@@ -78,7 +78,7 @@ def config_of(given: BaseModel | str | None) -> Config:
 
 
 def _from_file(path: Path) -> Config:
-    written = parse(read_bytes(path), str(path))
+    written = load(path)
     if isinstance(written, dict) and "steps" in written:
         return Config(recipe=str(path))
     check_keys(written, str(path))

@@ -14,10 +14,8 @@ from msgspec import Struct
 from trajcache.adapters.minisweagent.environment import Environment
 from trajcache.client.host_files import replacing
 from trajcache.errors import InvalidInput
-from trajcache.text.documents import parse, read_bytes
-
-Message = dict[str, Any]
-_MOST_BYTES = 1 << 30
+from trajcache.messages import Message
+from trajcache.text.documents import MOST_TRAJECTORY_BYTES, load
 
 
 class Past(Struct, frozen=True):
@@ -31,7 +29,7 @@ class Past(Struct, frozen=True):
     @classmethod
     def load(cls, path: Path, turn: int | None = None) -> "Past":
         """A turn is a reply with commands, counted from 1. By default, the last whose commands all ran."""
-        saved = parse(read_bytes(path, _MOST_BYTES), str(path))
+        saved = load(path, MOST_TRAJECTORY_BYTES)
         try:
             info, messages = saved["info"], saved["messages"]
             origin, config = info["trajcache"]["origin"], info["config"]

@@ -20,9 +20,8 @@ from trajcache.adapters.recording import (
 from trajcache.adapters.rollout import Rollout
 from trajcache.client.blocking import Client
 from trajcache.messages import Message, tool_call
-from trajcache.text.documents import convert, parse, read_bytes
+from trajcache.text.documents import MOST_TRAJECTORY_BYTES, convert, load
 
-_MOST_BYTES = 1 << 30
 _DECODING = ("temperature", "top_p", "top_k", "max_tokens", "seed", "reasoning_effort")
 
 
@@ -144,14 +143,14 @@ class _Trajectory(Struct):
 
 def record_report(output: Path, report: Path) -> Iterator[tuple[str, int]]:
     """Reward each instance of a batch that SWE-bench's evaluation judged. Yields those that it did."""
-    judged = convert(parse(read_bytes(report), str(report)), _Report, str(report))
+    judged = convert(load(report), _Report, str(report))
     rewards = dict.fromkeys([*judged.unresolved_ids, *judged.empty_patch_ids], 0) | dict.fromkeys(
         judged.resolved_ids, 1
     )
     for path in sorted(output.glob("*/*.traj.json")):
         instance = path.parent.name
         if instance in rewards and path.name == f"{instance}.traj.json":
-            info = convert(parse(read_bytes(path, _MOST_BYTES), str(path)), _Trajectory, str(path)).info
+            info = convert(load(path, MOST_TRAJECTORY_BYTES), _Trajectory, str(path)).info
             options = info.config.get("environment")
             with Client(options.get("address") if isinstance(options, dict) else None) as client:
                 record_score(client, info.trajcache.branch, "swe-bench", "1", {"reward": rewards[instance]})
