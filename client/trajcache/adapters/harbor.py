@@ -139,7 +139,7 @@ class Environment(BaseEnvironment):
                 start,
                 build=build if dockerfile.exists() else None,
                 refresh="once" if force_build else "never",
-                folders=[config.workdir] if config.workdir else [],
+                folder=config.workdir,
                 setup=logs if self._mounts else [],
                 job=self._recording.job if self._recording else "",
                 task=self._recording.task if self._recording else "",

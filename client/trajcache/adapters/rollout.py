@@ -89,14 +89,14 @@ class Rollout:
         *,
         build: images.Build | None = None,
         refresh: images.Refresh = "never",
-        folders: Sequence[str] = (),
+        folder: str | None = None,
         setup: Sequence[str] = (),
         default_empty: bool = False,
         platform: str | None = None,
         job: str = "",
         task: str = "",
     ) -> None:
-        """`folders` are made if they are missing, and root runs the argv `setup`. A continued rollout has had both.
+        """`folder` is made if it is missing, and root runs the argv `setup`. A continued rollout has had both.
 
         `job` and `task` are the framework's names, which the options override.
         """
@@ -123,7 +123,7 @@ class Rollout:
             self.base: Description = client.describe(base)
             if platform:
                 _check_platform(platform, self.base.fingerprint["architecture"])
-            self._fork(base if self.continued else self._set_up(folders, setup))
+            self._fork(base if self.continued else self._set_up(folder, setup))
         except BaseException:
             client.close()
             raise
@@ -221,10 +221,9 @@ class Rollout:
         finally:
             current_scope.reset(scope)
 
-    def _set_up(self, folders: Sequence[str], setup: Sequence[str]) -> str:
-        missing = [folder for folder in folders if not self._has(folder)]
-        commands = filter(None, [missing and ["mkdir", "-p", "--", *missing], list(setup)])
-        if not (steps := [{"argv": argv, "user": 0} for argv in commands]):
+    def _set_up(self, folder: str | None, setup: Sequence[str]) -> str:
+        mkdir = ["mkdir", "-p", "--", folder] if folder and not self._has(folder) else []
+        if not (steps := [{"argv": argv, "user": 0} for argv in (mkdir, list(setup)) if argv]):
             return self.base.state
         recipe = Recipe.parse({"steps": steps, "reuse": "first"}, Path(), "making the sandbox's folders")
         return self.client.realize(recipe, base=self.base).state

@@ -96,10 +96,11 @@ def read_surroundings(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def is_step(action: dict[str, Any]) -> bool:
+def is_step(action: dict[str, Any], *others: object) -> bool:
+    """`others` are the command's own options that mean nothing without a step."""
     if action["argv"] or action["tool"]:
         return True
-    if any(action.values()):
+    if any(action.values()) or any(others):
         raise click.UsageError("give the step after --, or with --tool")
     return False
 

@@ -81,7 +81,7 @@ def commit(
       trajctl commit ./work --tag edited
       trajctl commit ./work --runtime podman-4.3 --reuse confirmed --exit-code 0 --stdout out.txt -- make test
     """
-    if is_step(action):
+    if is_step(action, runtime, exit_code is not None, stdout, stderr, ending, processes_left, reuse):
         if not runtime or exit_code is None:
             raise click.UsageError("recording a step needs --runtime and --exit-code")
         committed = session.client.commit_step(
@@ -96,8 +96,6 @@ def commit(
             tag=tag,
             **read_action(action),
         )
-    elif runtime or exit_code is not None or stdout or stderr or ending or processes_left or reuse:
-        raise click.UsageError("give the step after --, or with --tool")
     else:
         committed = session.client.commit(folder, tag=tag)
     if committed.reason and not session.json:

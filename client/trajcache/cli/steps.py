@@ -109,10 +109,8 @@ def lookup(
       trajctl lookup base -- cat Makefile
       trajctl lookup base --runtime podman-4.3 --reuse confirmed --stdout out.txt -- make test
     """
-    if is_step(action):
+    if is_step(action, reuse, runtime, stdout_file, stderr_file):
         found = session.client.lookup_step(query, runtime=runtime, reuse=reuse, **read_action(action))
-    elif reuse or runtime or stdout_file or stderr_file:
-        raise click.UsageError("give the step after --, or with --tool")
     else:
         found = session.client.lookup(query)
     session.answer(found, *([found.state] if found else []))

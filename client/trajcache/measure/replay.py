@@ -65,7 +65,7 @@ class Replayer:
         for rollout in rollouts:
             (branch,) = self._client.branch(self._state, reuse=self._reuse)
             history: Hashable = None
-            try:
+            with branch:
                 for done, call in enumerate(rollout.calls):
                     try:
                         invocation = toolbox.resolve(call.action)
@@ -88,8 +88,6 @@ class Replayer:
                         report.prefix_wrong += outcomes[history] != outcome
                     outcomes.setdefault(history, outcome)
                     progress(f"{report.hits:,} hits", report.steps + sum(report.not_run.values()), total)
-            finally:
-                self._client.release(branch)
         return report
 
     def _step(self, branch: str, action: Action, invocation: Invocation, cold: dict[bytes, bytes]) -> Result:

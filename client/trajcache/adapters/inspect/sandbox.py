@@ -81,7 +81,6 @@ class TrajCacheSandbox(SandboxEnvironment):
         chosen = config_of(config)
         if state := metadata.get(STATE_KEY):
             chosen = chosen.model_copy(update={"state": state})
-        folders = [chosen.cwd] if chosen.cwd else []
         sample = current_sample.get()
         # A sample that goes on from a log has an id of its own, and inherits its task.
         continues = bool(state) and "@" in str(state)
@@ -90,7 +89,7 @@ class TrajCacheSandbox(SandboxEnvironment):
             lambda: Rollout(
                 chosen,
                 build=chosen.build(),
-                folders=folders,
+                folder=chosen.cwd,
                 default_empty=True,
                 platform=chosen.platform,
                 job=job,

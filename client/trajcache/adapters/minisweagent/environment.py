@@ -39,7 +39,7 @@ class Environment:
 
     def __init__(self, *, config_class: type[EnvironmentConfig] = EnvironmentConfig, **options: Any) -> None:
         config = self.config = config_class(**options)
-        self.rollout = Rollout(config, folders=[config.cwd] if config.cwd else [])
+        self.rollout = Rollout(config, folder=config.cwd)
         self.branch = self.rollout.branch
         self.recording = AgentRecording(self.rollout)
         self.cleanup = weakref.finalize(self, _close, self.rollout)
