@@ -110,9 +110,8 @@ class _Transcript:
             self._show(exchange.prompt)
         turn = exchange.turn
         if exchange.is_input:
-            said = text_of(pick(turn.node.payload, "message", object, turn.node.payload))
-            step: Step = {"source": "system" if turn.node.actor == "system" else "user", "message": said}
-            self.steps.append(step | _facts(exchange))
+            said = exchange.as_messages()[0]
+            self.steps.append({"source": said["role"], "message": said["content"]} | _facts(exchange))
         elif exchange.reply:
             step = _agent_step(exchange.reply) | _facts(exchange)
             if not exchange.trainable:
