@@ -20,7 +20,7 @@ from trajcache.client.options import (
 )
 from trajcache.client.results import Committed
 from trajcache.connection import Connection
-from trajcache.errors import TrajCacheError
+from trajcache.errors import InvalidInput, TrajCacheError
 from trajcache.history import Ending
 from trajcache.names import BranchId, StateId
 from trajcache.v1 import trajcache_pb2 as pb
@@ -114,6 +114,8 @@ class MountCalls:
         **options: Unpack[ActionOptions],
     ) -> Committed:
         """Commit, and record for `lookup_step` the one step that you ran there in a sandbox of your own."""
+        if ending not in wire.ENDING:
+            raise InvalidInput(f"ending: {ending!r} is not one of {', '.join(wire.ENDING)}")
         step = pb.ExternalStep(
             runtime=runtime,
             exit_code=exit_code,

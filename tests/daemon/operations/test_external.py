@@ -3,7 +3,7 @@
 import pytest
 
 from tests.daemon.support import workspace
-from trajcache.errors import Refused
+from trajcache.errors import InvalidInput, Refused
 
 RUNTIME = "by hand"
 
@@ -28,6 +28,12 @@ def test_a_step_that_ran_beside_processes_is_not_recorded(client):
         commit(client, mount, "look")
     assert not recorded(client, state, "stop")
     assert recorded(client, state, "look")
+
+
+def test_an_unknown_ending_is_refused_with_the_choices(client):
+    with client.mount(workspace(client)) as mount, pytest.raises(InvalidInput) as refusal:
+        commit(client, mount, "build", ending="timed out")
+    assert str(refusal.value).startswith("ending: 'timed out' is not one of exited, timeout, ")
 
 
 def test_a_refused_unmount_does_not_hide_that_entropy_was_read(client):
