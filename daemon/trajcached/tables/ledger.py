@@ -15,6 +15,7 @@ from typing import Any, Generic, Self, TypeVar
 import msgspec
 
 from trajcache.names import Name
+from trajcached.base.fair_lock import FairLock
 from trajcached.tables.journal import Journal
 from trajfs.store import Store
 
@@ -87,7 +88,7 @@ class Change:
         self._afterwards: list[Callable[[], object]] = []
 
     def __enter__(self) -> Self:
-        self._ledger.lock.acquire()
+        self._ledger.lock.__enter__()
         self.sequence = self._ledger.sequence
         return self
 
@@ -98,7 +99,7 @@ class Change:
                 for callback in self._afterwards:
                     callback()
         finally:
-            self._ledger.lock.release()
+            self._ledger.lock.__exit__()
 
     def put(self, table: Table[V], key: bytes, value: V) -> None:
         self.writes[table.name, key] = table.encode(value)
@@ -118,7 +119,7 @@ class Change:
 class Ledger:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.lock = threading.Lock()
+        self.lock = FairLock()
         self._flush_lock = threading.Lock()
         self._sync_lock = threading.Lock()
         self._pending: Writes = {}
