@@ -117,7 +117,7 @@ def assemble(
     criu = Criu(config.criu)
     cleanup.callback(criu.close)
     signer, ceiling = CheckpointSigner(keys, config.checkpoint_keys), Caps.of(limits.step_caps())
-    checkpoints = Checkpoints(store, db.graph, criu, sandboxes, fingerprints, signer, ceiling, scratch)
+    checkpoints = Checkpoints(store, db.graph, criu, sandboxes, fingerprints, signer, ceiling)
     containers = Containers(store, mounter, sandboxes, checkpoints, limits)
     disk_guard = DiskGuard(containers, config)
     landings = Landings(db.graph, recorder, containers, checkpoints)

@@ -5,12 +5,13 @@ each distinct page lies once in a pool, at a slot that it keeps from version to 
 make up each file. Both are ordinary blobs.
 """
 
+import math
 import mmap
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import count
+from itertools import count, islice
 
 import msgspec
 from msgspec import Struct
@@ -50,10 +51,10 @@ _decode_index = msgspec.msgpack.Decoder(dict[str, _File]).decode
 
 
 class EarlierPool:
-    """Where each page of a pool may be. Reading it all takes time, which the caller can spend before `store`."""
+    """Where each page of a pool may be. Reading it all takes time, which the caller can spend before it has files."""
 
     def __init__(self, reader: Reader, blob: Blob) -> None:
-        self.blob = blob
+        self.blob, self.digests = blob, dict(blobs.chunk_digests(reader, blob))
         self.slots: dict[int, int] = {}
         for offset, chunk in blobs.extents(reader, blob):
             whole = memoryview(chunk.ljust(CHUNK_BYTES, b"\0"))
@@ -61,24 +62,81 @@ class EarlierPool:
                 self.slots[zlib_ng.crc32(whole[at : at + PAGE_BYTES])] = (offset + at) // PAGE_BYTES
 
 
-def store(batch: Batch, folder: str, earlier: EarlierPool) -> tuple[Blob, Blob]:
-    """The pool and the index. The caller keeps the earlier pool from eviction until the new one is named."""
-    files: dict[str, _File] = {}
-    layouts: dict[str, list[_Page | None]] = {}
-    pages = _DistinctPages()
-    for name in sorted(os.listdir(folder)):
-        with open(f"{folder}/{name}", "rb", 0) as file:
+class Packer:
+    """Stores one folder. The caller keeps the earlier pool from eviction until the new one is named."""
+
+    def __init__(self, batch: Batch, folder: str, earlier: EarlierPool) -> None:
+        self._batch, self._folder, self._earlier = batch, folder, earlier
+        self._files: dict[str, _File] = {}
+        self._layouts: dict[str, list[_Page | None]] = {}
+        self._pages = _DistinctPages()
+        # By chunk of the earlier pool, the pages that it holds already, each with its slot.
+        self._found: dict[int, list[tuple[int, _Page]]] = defaultdict(list)
+
+    def add(self, name: str, most_bytes: float = math.inf) -> None:
+        """Read a file that is finished, while others may not be. One that is too large is left for `finish`."""
+        if name in self._files:
+            return
+        with open(f"{self._folder}/{name}", "rb", 0) as file:
             size = os.fstat(file.fileno()).st_size
-            files[name] = _File(size, file.read() if size < CHUNK_BYTES else b"")
-            if size >= CHUNK_BYTES:
-                data = memoryview(
-                    mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
-                )
-                layouts[name] = [pages.add(data[at : at + PAGE_BYTES]) for at in range(0, size, PAGE_BYTES)]
-    pool = _fill_pool(batch, pages, earlier)
-    for name, layout in layouts.items():
-        files[name].runs = _runs(layout)
-    return pool, blobs.write(batch, zlib_ng.compress(msgspec.msgpack.encode(files), 1))
+            if size > most_bytes:
+                return
+            self._files[name] = _File(size, file.read() if size < CHUNK_BYTES else b"")
+            if size < CHUNK_BYTES:
+                return
+            data = memoryview(
+                mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+            )
+        pages, known = self._pages, len(self._pages.by_checksum)
+        self._layouts[name] = [pages.add(data[at : at + PAGE_BYTES]) for at in range(0, size, PAGE_BYTES)]
+        self._find(islice(pages.by_checksum.items(), known, None))
+
+    def finish(self) -> tuple[Blob, Blob]:
+        """The pool and the index."""
+        for name in sorted(os.listdir(self._folder)):
+            self.add(name)
+            if self._files[name].size != os.path.getsize(f"{self._folder}/{name}"):
+                return Packer(
+                    self._batch, self._folder, self._earlier
+                ).finish()  # it was not finished after all
+        pool = self._fill_pool()
+        for name, layout in self._layouts.items():
+            self._files[name].runs = _runs(layout)
+        return pool, blobs.write(self._batch, zlib_ng.compress(msgspec.msgpack.encode(self._files), 1))
+
+    def _find(self, pages: Iterable[tuple[int, _Page]]) -> None:
+        candidates: dict[int, list[tuple[int, _Page]]] = defaultdict(list)
+        for checksum, page in pages:
+            if (slot := self._earlier.slots.get(checksum)) is not None:
+                candidates[slot // _PAGES_PER_CHUNK].append((slot, page))
+        for number, inside in candidates.items():
+            stored = self._batch.store.peek(Kind.CHUNK.letter + self._earlier.digests[number])
+            whole = (stored or b"").ljust(CHUNK_BYTES, b"\0")
+            self._found[number] += [
+                (slot, page)
+                for slot, page in inside
+                if whole.startswith(page.data, slot % _PAGES_PER_CHUNK * PAGE_BYTES)
+            ]
+
+    def _fill_pool(self) -> Blob:
+        """Gives every page its slot."""
+        kept = {number for number, found in self._found.items() if len(found) >= _FEWEST_PAGES_IN_USE}
+        for number in kept:
+            for slot, page in self._found[number]:
+                page.slot = slot
+        new = [page for page in self._pages.all if page.slot == _NO_SLOT]
+        free = (number for number in count() if number not in kept)
+        groups = {next(free): new[at : at + _PAGES_PER_CHUNK] for at in range(0, len(new), _PAGES_PER_CHUNK)}
+
+        def changed_chunks() -> Iterator[tuple[int, bytes]]:
+            yield from ((number, b"") for number in self._earlier.digests.keys() - kept - groups.keys())
+            for number, group in groups.items():
+                for slot, page in enumerate(group, number * _PAGES_PER_CHUNK):
+                    page.slot = slot
+                yield number, b"".join(bytes(page.data).ljust(PAGE_BYTES, b"\0") for page in group)
+
+        size = max(self._earlier.blob.size, (max(groups, default=-1) + 1) * CHUNK_BYTES)
+        return blobs.patch(self._batch, self._earlier.blob, changed_chunks(), size)
 
 
 def unpack(reader: Reader, pool: Blob, index: Blob, folder: str) -> None:
@@ -120,47 +178,6 @@ class _DistinctPages:
             return known
         self.all.append(page)
         return page
-
-
-def _keep_chunks(batch: Batch, pages: _DistinctPages, earlier: EarlierPool) -> tuple[set[int], set[int]]:
-    """Gives pages their earlier slots. The numbers of the chunks that are kept, and of those that are given up."""
-    candidates: dict[int, list[tuple[int, _Page]]] = defaultdict(list)
-    for checksum, page in pages.by_checksum.items():
-        if (slot := earlier.slots.get(checksum)) is not None:
-            candidates[slot // _PAGES_PER_CHUNK].append((slot, page))
-    kept, given_up = set(), set()
-    for number, digest in blobs.chunk_digests(batch, earlier.blob):
-        whole = (batch.store.peek(Kind.CHUNK.letter + digest) or b"").ljust(CHUNK_BYTES, b"\0")
-        in_use = [
-            (slot, page)
-            for slot, page in candidates[number]
-            if whole.startswith(page.data, slot % _PAGES_PER_CHUNK * PAGE_BYTES)
-        ]
-        if len(in_use) < _FEWEST_PAGES_IN_USE:
-            given_up.add(number)
-            continue
-        kept.add(number)
-        for slot, page in in_use:
-            page.slot = slot
-    return kept, given_up
-
-
-def _fill_pool(batch: Batch, pages: _DistinctPages, earlier: EarlierPool) -> Blob:
-    """Gives every page its slot."""
-    kept, given_up = _keep_chunks(batch, pages, earlier)
-    new = [page for page in pages.all if page.slot == _NO_SLOT]
-    free = (number for number in count() if number not in kept)
-    groups = {next(free): new[at : at + _PAGES_PER_CHUNK] for at in range(0, len(new), _PAGES_PER_CHUNK)}
-
-    def changed_chunks() -> Iterator[tuple[int, bytes]]:
-        yield from ((number, b"") for number in given_up - groups.keys())
-        for number, group in groups.items():
-            for slot, page in enumerate(group, number * _PAGES_PER_CHUNK):
-                page.slot = slot
-            yield number, b"".join(bytes(page.data).ljust(PAGE_BYTES, b"\0") for page in group)
-
-    size = max(earlier.blob.size, (max(groups, default=-1) + 1) * CHUNK_BYTES)
-    return blobs.patch(batch, earlier.blob, changed_chunks(), size)
 
 
 def _runs(layout: list[_Page | None]) -> list[tuple[int, int, int]]:

@@ -17,9 +17,9 @@ def round_trip(store, folder, files, earlier=None):
     for name, data in files.items():
         (folder / "in" / name).write_bytes(data)
     with store.batch() as batch:
-        pool, index = paged_files.store(
+        pool, index = paged_files.Packer(
             batch, str(folder / "in"), paged_files.EarlierPool(store, earlier or Blob())
-        )
+        ).finish()
         batch.commit()
     paged_files.unpack(store, pool, index, str(folder / "out"))
     assert {path.name: path.read_bytes() for path in (folder / "out").iterdir()} == files
@@ -54,6 +54,22 @@ def test_a_page_that_shifts_all_others_costs_one_chunk(store, tmp_path):
     second = round_trip(store, tmp_path / "2", {"pages": chance.randbytes(PAGE_BYTES) + memory}, first)
     assert len(chunks(store, first)) * CHUNK_BYTES == len(memory)
     assert len(chunks(store, second) - chunks(store, first)) == 1
+
+
+@pytest.mark.parametrize("written", [0, 9, 20 * PAGE_BYTES, 40 * PAGE_BYTES])
+def test_a_file_that_was_read_early_comes_back_whole_even_if_it_was_not_finished(store, tmp_path, written):
+    memory = random.Random(0).randbytes(40 * PAGE_BYTES)
+    (tmp_path / "in").mkdir()
+    (tmp_path / "out").mkdir()
+    with store.batch() as batch, open(tmp_path / "in/pages", "wb", 0) as file:
+        packer = paged_files.Packer(batch, str(tmp_path / "in"), paged_files.EarlierPool(store, Blob()))
+        file.write(memory[:written])
+        packer.add("pages")
+        file.write(memory[written:])
+        pool, index = packer.finish()
+        batch.commit()
+    paged_files.unpack(store, pool, index, str(tmp_path / "out"))
+    assert (tmp_path / "out/pages").read_bytes() == memory
 
 
 def test_pages_with_one_checksum_stay_apart(store, tmp_path):

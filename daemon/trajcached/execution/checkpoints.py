@@ -4,8 +4,8 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from functools import cache
-from pathlib import Path
+from contextlib import closing
+from functools import cache, lru_cache
 from typing import Protocol
 
 from msgspec import Struct
@@ -30,6 +30,8 @@ from trajfs.trees import show
 
 _SIGNED = Domain("checkpoint")
 _UNPACKED_BYTES, _UNPACKED_SECONDS = 256 << 20, 30
+# A larger file would take longer to pack than CRIU has left to do, and the processes are frozen meanwhile.
+_MOST_PACKED_EARLY = 16 << 20
 
 # Copies a container's processes, and has its files taken at the same moment. Raises NotExact.
 TakeMemory = Callable[[Container, Batch, Callable[[], Capture]], Capture]
@@ -60,11 +62,9 @@ class Checkpoints:
         fingerprints: Fingerprints,
         signer: Signer,
         ceiling: Caps,
-        scratch: Path,
     ) -> None:
         self._store, self._criu, self._sandboxes, self._signer = store, program, sandboxes, signer
-        self._fingerprints, self._ceiling, self._scratch = fingerprints, ceiling, scratch
-        self._graph = graph
+        self._graph, self._fingerprints, self._ceiling = graph, fingerprints, ceiling
         self._lock, self._unpacking = threading.Lock(), threading.Lock()
         # Forks are mostly restored soon after their checkpoint, or after one another. Oldest first, with deadlines.
         self._unpacked: OrderedDict[StateId, tuple[Image, float]] = OrderedDict()
@@ -74,9 +74,17 @@ class Checkpoints:
         if container.secrets:
             raise NotExact("they were given a secret, so their memory is copied only for an immediate fork")
         earlier = cache(lambda: paged_files.EarlierPool(batch, self._earlier_pool(container, batch)))
-        snapshot, image = self._dump(container, take_files, earlier)
+        packer = lru_cache(1)(lambda image: paged_files.Packer(batch, image.path, earlier()))
+
+        def pack_early(image: Image) -> bool:
+            packing, (names, are_all) = packer(image), image.finished_files()
+            for name in names:
+                packing.add(name, _MOST_PACKED_EARLY)
+            return are_all
+
+        snapshot, image = self._dump(container, take_files, pack_early)
         files = replace(snapshot.state, memory=None)
-        pool, index = paged_files.store(batch, image.path, earlier())
+        pool, index = packer(image).finish()
         memory = MemoryImage(
             pool, self._class(files.config.kind, image.notes.keeper_build), Checkpoint(index)
         )
@@ -97,8 +105,8 @@ class Checkpoints:
     def host_class(self, kind: RootKind) -> RestoreClass:
         """That of a checkpoint that is taken here and now. Raises NotExact if there is no CRIU."""
         self._criu.prepare()
-        with criu.empty_workspace(self._sandboxes, self._scratch) as sandbox:
-            return self._class(kind, criu.keeper_build(sandbox))
+        with closing(self._sandboxes.without_root(kind)) as sandbox:
+            return self._class(kind, criu.keeper_build(criu.keeper_files(sandbox.link.pid)))
 
     def objection(self, state_id: StateId) -> str:
         """Why the state is a checkpoint that may not be restored here, if it is."""
@@ -133,12 +141,14 @@ class Checkpoints:
             self._keep(state.id, image)
             return ProcessCopy(state, image)
 
-    def restore(self, sandbox: Sandbox, image: Image, private: PrivateFiles) -> None:
-        """Into a fresh sandbox, on the files that were taken with the image. Raises NotExact."""
+    def restore(
+        self, sandbox: Sandbox, give_root: Callable[[], object], image: Image, private: PrivateFiles
+    ) -> None:
+        """Into a fresh sandbox, which is then given the files that were taken with the image. Raises NotExact."""
         if lacking := image.notes.files.private - {file.path for file in private}:
             path = show(b"/" + min(lacking))
             raise NotExact(f"a process uses {path}, which its branch wrote into an entropy region")
-        criu.restore(self._criu, sandbox, image, self._ceiling)
+        criu.restore(self._criu, sandbox, give_root, image, self._ceiling)
 
     def drop_old_images(self) -> None:
         with self._lock:
@@ -157,7 +167,7 @@ class Checkpoints:
         self,
         container: Container,
         take_files: Callable[[], Capture],
-        meanwhile: Callable[[], object] = lambda: None,
+        meanwhile: Callable[[Image], bool] = lambda _: True,
     ) -> tuple[Capture, Image]:
         taken: list[Capture] = []
 

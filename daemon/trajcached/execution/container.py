@@ -76,12 +76,17 @@ class Container:
     @property
     def sandbox(self) -> Sandbox:
         """Opened on first use."""
-        if self._sandbox is None:
-            self._sandbox = self._sandboxes.open(self.mount.path, self.mount.settled.config.kind)
-            if self._carried.volatile.size:
-                self._sandbox.restore_volatile_files(stream_output(self._store, self._carried.volatile))
-            self._sandbox.raise_last_pid(self._carried.last_pid)
-        return self._sandbox
+        return self._sandbox or self.take_sandbox(
+            self._sandboxes.without_root(self.mount.settled.config.kind)
+        )
+
+    def take_sandbox(self, sandbox: Sandbox) -> Sandbox:
+        """One that has no root yet, in a container that has none."""
+        self._sandbox = sandbox.take_root(self.mount.path)
+        if self._carried.volatile.size:
+            sandbox.restore_volatile_files(stream_output(self._store, self._carried.volatile))
+        sandbox.raise_last_pid(self._carried.last_pid)
+        return sandbox
 
     @property
     def has_sandbox(self) -> bool:

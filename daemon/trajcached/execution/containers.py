@@ -67,13 +67,20 @@ class Containers:
     def restore(self, rollout: Rollout, copy: ProcessCopy) -> None:
         """Give the rollout a live container with the copy's processes, on the files of its head. Raises NotExact."""
         self.close(rollout.key)
-        # The copy has the volatile files and the counter of process ids.
-        container = self._open(rollout, copy.state, NOTHING_CARRIED, copy.image.notes.files.inodes)
+        sandbox, opened = self._sandboxes.without_root(copy.state.config.kind), list[Container]()
+
+        def give_root() -> None:
+            # The copy has the volatile files and the counter of process ids.
+            opened.append(self._open(rollout, copy.state, NOTHING_CARRIED, copy.image.notes.files.inodes))
+            opened[0].take_sandbox(sandbox)
+
         try:
-            self._checkpoints.restore(container.sandbox, copy.image, rollout.private)
+            self._checkpoints.restore(sandbox, give_root, copy.image, rollout.private)
         except BaseException:
-            container.close()
+            sandbox.close()
+            _close(opened)
             raise
+        [container] = opened
         container.is_live, container.secrets = True, dict(copy.secrets)
         container.last_checkpoint = copy.state.id
         with self._lock:

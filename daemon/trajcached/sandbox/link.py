@@ -33,9 +33,9 @@ class KeeperLink:
                 raise EOFError
             wire.send(self._channel, message, descriptors)
 
-    def ask(self, *message: Any) -> tuple[Any, list[int]]:
+    def ask(self, *message: Any, descriptors: Sequence[int] = ()) -> tuple[Any, list[int]]:
         with self._asking:
-            self.send(*message)
+            self.send(*message, descriptors=descriptors)
             return wire.receive(self._channel)
 
     def stream_to(self, verb: str, pieces: Iterable[bytes]) -> Any:

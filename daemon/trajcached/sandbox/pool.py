@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from trajcached.sandbox.cgroups import Group, Groups
 from trajcached.sandbox.factory import Factory
 from trajcached.sandbox.inside import volatile, wire
 from trajcached.sandbox.inside.walls import MARKERS, WORKSPACE_FOLDERS
-from trajcached.sandbox.link import KeeperLink
+from trajcached.sandbox.link import KEEPER_GONE, KeeperLink
 from trajcached.sandbox.sandbox import Sandbox
 from trajfs.state import RootKind
 
@@ -65,10 +66,16 @@ class Sandboxes:
 
     def open(self, root: Path, kind: RootKind) -> Sandbox:
         """The caller closes the sandbox, before it commits or unmounts `root` for good."""
-        root = root.absolute()
+        return self.without_root(kind).take_root(root)
+
+    def without_root(self, kind: RootKind) -> Sandbox:
+        """It has its namespaces and its control group, and is of no other use until `take_root`."""
         for _ in range(_SPARES + 2):  # any spare may have been killed while it waited
-            with contextlib.suppress(EOFError, ConnectionError):
-                return self._attach(self._take(kind), root, kind)
+            with contextlib.suppress(*KEEPER_GONE):
+                sandbox = self._greet(self._take(kind), kind)
+                if sandbox.is_alive():
+                    return sandbox
+                sandbox.close()
         raise Unavailable(f"sandboxes die as soon as they are made; see {self._log}")
 
     def close(self) -> None:
@@ -84,37 +91,35 @@ class Sandboxes:
             if self._groups:
                 self._groups.close()
 
-    def _attach(self, keeper: _Keeper, root: Path, kind: RootKind) -> Sandbox:
-        folders = [f"{root}/."] if kind == "image" else [f"{root}/{name}" for name in WORKSPACE_FOLDERS]
-        pidfd = None
+    def _greet(self, keeper: _Keeper, kind: RootKind) -> Sandbox:
         try:
-            failure, descriptors = wire.receive(keeper.channel)
+            with keeper.channel:
+                failure, descriptors = wire.receive(keeper.channel)
             if failure:
                 raise Refused(f"cannot make a sandbox: {failure}")
-            pidfd, channel = descriptors
-            keeper.channel.close()
-            keeper = keeper._replace(channel=socket.socket(fileno=channel))
-            try:
-                mounts = keeper.factory.detach(folders)
-            except ConnectionError:
-                raise
-            except OSError as error:
-                raise Refused(f"cannot run in {error.filename or folders[0]}: {error.strerror}") from None
-            try:
-                wire.send(keeper.channel, kind, mounts)
-            finally:
-                wire.close_all(mounts)
-            failure, _ = wire.receive(keeper.channel)
-            if failure:
-                raise Refused(f"cannot run in this {kind}: {failure}")
-            is_outdated = (
-                _watch_additions(root) if kind == "image" else lambda: self._has_host_changed(keeper.factory)
-            )
-            link = KeeperLink(keeper.channel, pidfd)
-            return Sandbox(link, keeper.group, kind, is_outdated, lambda: self._release(keeper, pidfd))
         except BaseException:
-            self._release(keeper, pidfd)
+            self._release(keeper, None)
             raise
+        pidfd, channel = descriptors
+        link = KeeperLink(socket.socket(fileno=channel), pidfd)
+        attach = partial(self._attach, keeper.factory, link, kind)
+        return Sandbox(link, keeper.group, kind, attach, lambda: self._release(keeper, pidfd))
+
+    def _attach(self, factory: Factory, link: KeeperLink, kind: RootKind, root: Path) -> Callable[[], bool]:
+        folders = [f"{root}/."] if kind == "image" else [f"{root}/{name}" for name in WORKSPACE_FOLDERS]
+        try:
+            mounts = factory.detach(folders)
+        except ConnectionError:
+            raise
+        except OSError as error:
+            raise Refused(f"cannot run in {error.filename or folders[0]}: {error.strerror}") from None
+        try:
+            failure, _ = link.ask(kind, descriptors=mounts)
+        finally:
+            wire.close_all(mounts)
+        if failure:
+            raise Refused(f"cannot run in this {kind}: {failure}")
+        return _watch_additions(root) if kind == "image" else lambda: self._has_host_changed(factory)
 
     def _new_factory(self, view: host.HostView) -> Factory:
         return Factory(view, self._log, self._groups.version if self._groups else None)
@@ -139,7 +144,6 @@ class Sandboxes:
             return keeper
 
     def _release(self, keeper: _Keeper, pidfd: int | None) -> None:
-        keeper.channel.close()
         with self._lock:
             if pidfd is not None:
                 if keeper.group and not self._closed:

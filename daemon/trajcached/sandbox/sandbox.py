@@ -6,7 +6,8 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from msgspec.structs import astuple, replace
 
@@ -41,11 +42,11 @@ class Sandbox:
         link: KeeperLink,
         group: Group | None,
         kind: RootKind,
-        is_outdated: Callable[[], bool],
+        attach: Callable[[Path], Callable[[], bool]],
         release: Callable[[], None],
     ) -> None:
         self.link, self.group, self.kind = link, group, kind
-        self._is_outdated, self._release = is_outdated, release
+        self._attach, self._release = attach, release
         self.lock = threading.RLock()
         self._idle = threading.Condition(self.lock)
         self._numbers = itertools.count()
@@ -58,7 +59,19 @@ class Sandbox:
         self._may_have_processes = False
         self._last_pid, self._last_started = 1, 0
         self._times_when_fresh: list[int] = []
-        self._volatile = dict(zip(*link.ask("open_volatile"), strict=True))
+        self._volatile: dict[bytes, int] = {}
+
+    def take_root(self, root: Path) -> Self:
+        """Once, before any other use. The sandbox is closed if this raises."""
+        try:
+            self._is_outdated = self._attach(root.absolute())
+            self._volatile = dict(zip(*self.link.ask("open_volatile"), strict=True))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, KEEPER_GONE):
+                raise Unavailable("the sandbox died as it was being made") from None
+            raise
+        return self
 
     def run(
         self,

@@ -144,6 +144,19 @@ def test_restored_processes_are_behind_the_same_walls_and_caps(daemon):
     assert out(fork, f"echo '{hog}' >/tmp/in; head -n1 /tmp/out", **caps) == "137"
 
 
+@pytest.mark.parametrize("objects", [0, 1])
+def test_a_fork_shares_no_namespace_with_its_parent_or_the_daemon(daemon, objects):
+    parent = SHELL.on(daemon.client())
+    out(parent, "ipcmk -Q; " * objects + "true")
+    [fork] = parent.fork()
+    kinds = ("ipc", "uts", "net", "mnt", "pid")
+    links = [f"/proc/self/ns/{kind}" for kind in kinds]
+    seen = [out(each, f"readlink {' '.join(links)}").split() for each in (parent, fork)]
+    assert len({*seen[0], *seen[1], *map(os.readlink, links)}) == 3 * len(kinds)
+    count = "ipcs -q | grep -c ^0x || true"
+    assert (out(fork, f"ipcmk -Q >&2; {count}"), out(parent, count)) == (str(objects + 1), str(objects))
+
+
 def test_waits_locks_mappings_and_watches_go_on_in_the_parent_and_its_fork(either_client):
     [parent] = either_client.branch(either_client.empty())
     out(

@@ -7,17 +7,18 @@ starts them among its mounts, in its network and in its control group, so they g
 from trajcached.sandbox.criu.dump import dump
 from trajcached.sandbox.criu.image import Image
 from trajcached.sandbox.criu.keeper_build import keeper_build
+from trajcached.sandbox.criu.layout import keeper_files
 from trajcached.sandbox.criu.program import Criu, NotExact
 from trajcached.sandbox.criu.restore import restore
-from trajcached.sandbox.criu.trial import empty_workspace, try_checkpoint
+from trajcached.sandbox.criu.trial import try_checkpoint
 
 __all__ = [
     "Criu",
     "Image",
     "NotExact",
     "dump",
-    "empty_workspace",
     "keeper_build",
+    "keeper_files",
     "restore",
     "try_checkpoint",
 ]

@@ -9,14 +9,16 @@ from pathlib import Path
 from trajcached.sandbox.criu import connections
 from trajcached.sandbox.criu.image import Image, Notes
 from trajcached.sandbox.criu.keeper_build import keeper_build
-from trajcached.sandbox.criu.layout import Layout, file_key
-from trajcached.sandbox.criu.program import Criu, NotExact, NotExactNow, Pause, join, refusing_on_failure
+from trajcached.sandbox.criu.layout import Layout, file_key, keeper_files
+from trajcached.sandbox.criu.program import Criu, NotExact, NotExactNow, join, refusing_on_failure
+from trajcached.sandbox.criu.run import Run
 from trajcached.sandbox.criu.survey import Survey
 from trajcached.sandbox.criu.waits import Waits
+from trajcached.sandbox.inside.processes import has_system_v_objects
 from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
 from trajcached.sandbox.sandbox import Sandbox
 
-# Looking again for an obstacle that may pass is cheap, so it is done about twenty times. A run of CRIU is not.
+# Looking again for an obstacle that may pass is cheap, so it is done about twenty times. A dump is not.
 _FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS, _MOST_RUNS = 0.001, 0.15, 3
 # A deleted file that is still open goes into the image.
 _MOST_DELETED_BYTES = "2G"
@@ -31,16 +33,13 @@ _LOSSES = {
 
 # Takes the state's files, and gives the paths of the branch's own writes into entropy regions.
 TakeFiles = Callable[[], frozenset[bytes]]
+# Is given the unfinished image again and again while CRIU is at work, until it says that it is done.
+Meanwhile = Callable[[Image], bool]
 
 
 @refusing_on_failure()
-def dump(
-    criu: Criu, sandbox: Sandbox, take_files: TakeFiles, meanwhile: Callable[[], object] = lambda: None
-) -> Image:
-    """`take_files` is called while the processes are stopped, and only its last call counts.
-
-    If NotExact is raised, none does. `meanwhile` is called while CRIU is at work.
-    """
+def dump(criu: Criu, sandbox: Sandbox, take_files: TakeFiles, meanwhile: Meanwhile = lambda _: True) -> Image:
+    """`take_files` is called while the processes are stopped. Only its last call counts, and none after NotExact."""
     criu.prepare()
     if not (sandbox.group and sandbox.group.can_freeze):
         raise NotExact("checkpoints need a cgroup v2 hierarchy that the daemon can write to")
@@ -64,9 +63,11 @@ class _Dump:
         self._layout = Layout(self._pid)
         self.ran_criu = False
 
-    def take(self, meanwhile: Callable[[], object]) -> Image:
+    def take(self, meanwhile: Meanwhile) -> Image:
         waits = Waits(self._freezer)
-        with self._sandbox.frozen(), contextlib.ExitStack() as stack:
+        with self._sandbox.frozen(), Run(self._criu) as run, contextlib.ExitStack() as stack:
+            run.in_its_thread(self._enter)
+            run.start([*self._describe(), "-D", f"/proc/self/fd/{run.pass_on(self._image.descriptor)}"])
             # CRIU touches nothing until all that we know to refuse has been looked for.
             self._survey = Survey(self._pid, self._layout.state_mounts(self._sandbox.kind))
             ends = connections.connections(self._pid)
@@ -74,44 +75,42 @@ class _Dump:
             self._has_data_in_flight = any(end.unsent_bytes or not end.is_established for end in ends)
             if self._has_data_in_flight:
                 stack.enter_context(connections.locked(self._pid))
-            self._channel = self._layout.channel()
-            self._keeper_files = {file_key(link): path for path, link in self._layout.keeper_files().items()}
-            self._keeper_build = keeper_build(self._sandbox)  # before CRIU maps its own code into the keeper
+            self._channel, files = self._layout.channel(), keeper_files(self._pid)
+            self._keeper_files = {file_key(link): path for path, link in files.items()}
+            self._keeper_build = keeper_build(files)  # before CRIU maps its own code into the keeper
             waits.start_again()
             self.ran_criu = True
-            warnings = self._run(meanwhile)
+            warnings = self._copy(run, lambda: meanwhile(self._image))
         for sign, cause in _LOSSES.items():
             if sign in warnings:
                 raise NotExactNow(cause)
         return self._image
 
-    def _run(self, meanwhile: Callable[[], object]) -> str:
-        def enter() -> None:
-            join(self._pid, "net")  # from inside, CRIU leaves that namespace alone
-            self._criu.enter_mounts()
+    def _enter(self) -> None:
+        """From inside, CRIU leaves a namespace alone. No step can change the host's name."""
+        for kind in ("net", "uts", "ipc"):
+            join(self._pid, kind)
+        if has_system_v_objects():
+            join("self", "ipc")
+        self._criu.enter_mounts()
 
-        arguments = self._describe()
-        return self._criu.run(
-            lambda pass_on: [*arguments, "-D", f"/proc/self/fd/{pass_on(self._image.descriptor)}"],
-            Pause("post-dump", self._finish, meanwhile),
-            enter=enter,
-        )
+    def _copy(self, run: Run, meanwhile: Callable[[], bool]) -> str:
+        external = (f"external {key}" for key in (f"unix[{self._channel}]", *self._keeper_files))
+        options = [f"tree {self._pid}", *external]
+        if self._survey.has_lost_names:
+            # CRIU gives such a file a new name, and removes it at its very end. The files must be taken before.
+            return run.finish([*options, "link-remap"], self._finish, meanwhile)
+        warnings = run.finish(options, meanwhile=meanwhile)
+        self._finish()  # CRIU leaves the processes frozen, as it found them
+        return warnings
 
     def _describe(self) -> list[str | bytes]:
-        words: list[str | bytes] = ["dump", "-t", str(self._pid), "--leave-running", "--link-remap"]
-        words += [
-            "--ghost-limit",
-            _MOST_DELETED_BYTES,
-            "--force-irmap",
-            "--freeze-cgroup",
-            str(self._freezer),
-        ]
+        words: list[str | bytes] = ["dump", "--leave-running", "--freeze-cgroup", str(self._freezer)]
+        words += ["--ghost-limit", _MOST_DELETED_BYTES, "--force-irmap"]
         for folder in self._searched_folders():
             words += ["--irmap-scan-path", f"/{folder}"]
         for point in self._layout.external_mounts:
             words += ["--external", b"mnt[%s]:%s" % (point, point)]
-        for key in (f"unix[{self._channel}]", *self._keeper_files):
-            words += ["--external", key]
         return words
 
     def _searched_folders(self) -> list[str]:
@@ -122,7 +121,6 @@ class _Dump:
         return sorted(names.difference(_NEVER_SEARCHED), key=lambda name: (name in _SEARCHED_LAST, name))
 
     def _finish(self) -> None:
-        """CRIU may have linked a file that is open under a lost name, and removes that link when it goes on."""
         sandbox = self._sandbox
         self._image.write_volatile_files(sandbox.save_volatile_files())
         self._image.write_notes(

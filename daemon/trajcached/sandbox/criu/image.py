@@ -65,6 +65,18 @@ class Image:
         except msgspec.DecodeError:
             raise NotExact("another release of TrajCache took it") from None
 
+    def finished_files(self) -> tuple[list[str], bool]:
+        """While CRIU writes it: the files that are complete, and whether those are all.
+
+        It writes the pages of one process after another, and its statistics last.
+        """
+        names = os.listdir(self.path)
+        if "stats-dump" in names:
+            return [name for name in names if name != "stats-dump"], True
+        return [
+            f"pages-{number}.img" for number in range(1, sum(name.startswith("pages-") for name in names))
+        ], False
+
     def write_notes(self, notes: Notes) -> None:
         Path(self.path, _NOTES).write_bytes(msgspec.msgpack.encode(notes))
 

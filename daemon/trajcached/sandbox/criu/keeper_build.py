@@ -7,8 +7,6 @@ from blake3 import blake3
 
 from trajcache.hashing import Domain
 from trajcached.sandbox import inside, seccomp
-from trajcached.sandbox.criu.layout import Layout
-from trajcached.sandbox.sandbox import Sandbox
 
 _BUILD = Domain("keeper build")
 # Read now, because an upgrade may replace them while the daemon runs.
@@ -16,10 +14,10 @@ _SOURCES = {path.name: path.read_bytes() for path in Path(inside.__file__).paren
 _digests: dict[tuple[int, ...], bytes] = {}
 
 
-def keeper_build(sandbox: Sandbox) -> str:
-    """Covers our own code, the system call filters, the Python that runs the keeper, and its libraries."""
-    files = {path: _digest(link) for path, link in Layout(sandbox.link.pid).keeper_files().items()}
-    return _BUILD.of(_SOURCES, seccomp.filters(), sorted(files.items()))[:16].hex()
+def keeper_build(files: dict[bytes, str]) -> str:
+    """Covers our own code, the system call filters, and the `keeper_files`: its Python and that one's libraries."""
+    digests = sorted((path, _digest(link)) for path, link in files.items())
+    return _BUILD.of(_SOURCES, seccomp.filters(), digests)[:16].hex()
 
 
 def _digest(link: str) -> bytes:

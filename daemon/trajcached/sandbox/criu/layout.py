@@ -33,12 +33,10 @@ class Layout:
             raise NotExactNow("a connection is being forwarded into the sandbox")
         return inodes.pop()
 
-    def keeper_files(self) -> dict[bytes, str]:
-        """A link to each file that the keeper runs from, by its path. Their mounts are in no namespace now."""
-        return {
-            mapping.path.removesuffix(procfs.DELETED): mapping.link
-            for mapping in procfs.mappings(self._process)
-        }
+
+def keeper_files(pid: int) -> dict[bytes, str]:
+    """A link to each file that the keeper runs from, by its path. Their mounts are in no namespace now."""
+    return {each.path.removesuffix(procfs.DELETED): each.link for each in procfs.mappings(f"/proc/{pid}")}
 
 
 def file_key(link: str) -> str:

@@ -1,20 +1,18 @@
-"""Runs the CRIU program, in a mount namespace of its own that holds little more than the host's programs."""
+"""Finds the CRIU program, and gives it a mount namespace of its own that holds little more than the host's programs."""
 
 import contextlib
-import fcntl
 import os
-import re
 import shutil
+import subprocess
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from trajcache.errors import Refused
 from trajcached.sandbox.criu import procfs
-from trajcached.sandbox.inside import linux, walls, wire
+from trajcached.sandbox.inside import linux, walls
 from trajcached.sandbox.link import KEEPER_GONE
 
 T = TypeVar("T")
@@ -22,23 +20,13 @@ T = TypeVar("T")
 # CRIU remembers what it has learnt about the kernel only if this is a tmpfs.
 SCRATCH = "/run"
 _KEPT_FOLDERS = ("/dev", "/proc", "/sys", "/usr", "/etc", "/nix", "/opt")
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# The shell can name only the descriptors below ten.
-_FIRST_ENTRANCE, _REACHED, _GO_ON, _FIRST_PASSED = 3, 10, 11, 12
-_HOOK = f"""#!/bin/sh
-[ "$CRTOOLS_SCRIPT_ACTION" = "$PAUSE_AT" ] || exit 0
-echo >/proc/$PPID/fd/{_REACHED} && read -r _ </proc/$PPID/fd/{_GO_ON}
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# This script has CRIU wait at the end of its work. It speaks to the daemon through CRIU's two descriptors.
+HOOK, REACHED, GO_ON = f"{SCRATCH}/hook", 10, 11
+_HOOK_TEXT = f"""#!/bin/sh
+case "$CRTOOLS_SCRIPT_ACTION" in post-dump|post-restore) ;; *) exit 0 ;; esac
+echo >/proc/$PPID/fd/{REACHED} && read -r _ </proc/$PPID/fd/{GO_ON}
 """
-_COMMON_OPTIONS = ("--no-default-config", "--manage-cgroups=ignore", "--tcp-established", "--file-locks")
-_ERROR = re.compile(r"Error \([^)]*\): (.*)")
-_HARMLESS_ERROR = re.compile("Can't setup RLIMIT_NOFILE for self|Dumping FAILED|Restoring FAILED")
-_UNACCEPTED = "In-flight connection"
-_EXPLANATIONS = {
-    "Can't get rlimit": "a process runs as another user, and the daemon lacks CAP_SYS_RESOURCE",
-    _UNACCEPTED: "a connection has not been accepted yet",
-    "ctty inheritance detected": "a job in a terminal has /dev/tty open, as `less` and `ssh` do",
-    "Unexpected rt vDSO area bounds": "this CRIU is too old for this kernel",
-}
 
 
 class NotExact(Refused):
@@ -47,17 +35,6 @@ class NotExact(Refused):
 
 class NotExactNow(NotExact):
     """The cause is of a kind that often passes within moments."""
-
-
-class Pause(NamedTuple):
-    """CRIU waits at this one of its actions while `work` runs, and gives up if that raises.
-
-    `meanwhile` runs first, while CRIU is on its way there.
-    """
-
-    action: str
-    work: Callable[[], None]
-    meanwhile: Callable[[], object] = lambda: None
 
 
 @contextlib.contextmanager
@@ -77,7 +54,7 @@ def in_own_thread(work: Callable[[], T]) -> T:
         return thread.submit(work).result()
 
 
-def join(pid: int, kind: str) -> None:
+def join(pid: int | str, kind: str) -> None:
     with opened(f"/proc/{pid}/ns/{kind}") as namespace:
         linux.join(namespace)
 
@@ -98,12 +75,14 @@ class Criu:
         self._name = program
         self._lock = threading.Lock()
         self._mounts: int | None = None
+        # How every run begins, once it is prepared.
+        self.command: list[str] = []
 
     @property
     def program(self) -> str:
         if os.geteuid():
             raise NotExact("CRIU needs a daemon that runs as root")
-        found = shutil.which(self._name) or shutil.which(self._name, path=_SYSTEM_PATH)
+        found = shutil.which(self._name) or shutil.which(self._name, path=SYSTEM_PATH)
         if not found:
             raise NotExact(
                 f"there is no program {self._name!r}; install CRIU, or name it in the setting `criu`"
@@ -118,94 +97,23 @@ class Criu:
                     self._mounts = in_own_thread(self._make_mounts)
 
     def enter_mounts(self) -> None:
-        """Move the calling thread, which must be one of `in_own_thread`, into CRIU's mount namespace."""
+        """Move the calling thread, which must end with its work, into CRIU's mount namespace."""
         assert self._mounts is not None
         linux.unshare(linux.OWN_DIRECTORIES)
         linux.join(self._mounts)
-
-    def run(
-        self,
-        arguments: Callable[[Callable[[int], int]], Sequence[str | bytes]],
-        pause: Pause | None = None,
-        cgroup_entrances: Sequence[int] = (),
-        enter: Callable[[], None] | None = None,
-    ) -> str:
-        """Gives CRIU's warnings. `arguments` is handed a function that passes a descriptor on and numbers it.
-
-        `enter` runs in a thread of its own, from which CRIU is then started. A pause's work runs in the caller's.
-        """
-        passed: list[int] = []
-
-        def pass_on(descriptor: int) -> int:
-            passed.append(descriptor)
-            return _FIRST_PASSED + len(passed) - 1
-
-        words = [self.program, *arguments(pass_on), *_COMMON_OPTIONS, *self._no_network_lock]
-        if pause:
-            words += ["--action-script", f"{SCRATCH}/hook"]
-        entrances = dict(enumerate(cgroup_entrances, _FIRST_ENTRANCE))
-        if entrances:
-            joining = "".join(f"echo 0 >&{number} && " for number in entrances)
-            words = ["/bin/sh", "-c", f'{joining}exec "$@"', "sh", *words]
-        status, log = self._run(words, entrances | dict(enumerate(passed, _FIRST_PASSED)), pause, enter)
-        if status:
-            raise (NotExactNow if _UNACCEPTED in log else NotExact)(_cause(log, status))
-        return log
 
     def close(self) -> None:
         if self._mounts is not None:
             os.close(self._mounts)
 
-    @cached_property
-    def _no_network_lock(self) -> list[str]:
-        """We lock the network ourselves. Before 3.18, CRIU insists on doing so too."""
-        _, usage = self._run([self.program, "--help"], {}, None)
-        described = usage.partition("--network-lock")[2].partition("  --")[0]
-        return ["--network-lock", "skip"] if "skip" in described else []
-
-    def _run(
-        self,
-        words: Sequence[str | bytes],
-        passed: dict[int, int],
-        pause: Pause | None,
-        enter: Callable[[], None] | None = None,
-    ) -> tuple[int, str]:
-        environment = {b"PATH": _SYSTEM_PATH.encode(), b"PAUSE_AT": pause.action.encode() if pause else b""}
-        (reached, reaching), (going_on, go_on) = os.pipe(), os.pipe()
-        with (
-            open(linux.memory_file(), "rb") as log,
-            open(reached, "rb", 0) as news,
-            open(go_on, "wb", 0) as answer,
-        ):
-            try:
-                with opened(os.devnull) as null:
-                    streams = {
-                        0: null,
-                        1: log.fileno(),
-                        2: log.fileno(),
-                        _REACHED: reaching,
-                        _GO_ON: going_on,
-                    }
-                    spawn = partial(
-                        _spawn, list(map(os.fsencode, words)), environment, streams | passed, enter
-                    )
-                    pid = in_own_thread(spawn) if enter else spawn()
-            except OSError as error:
-                raise NotExact(f"{self._name} cannot be started: {error.strerror}") from None
-            finally:
-                wire.close_all([reaching, going_on])
-            try:
-                if pause:
-                    pause.meanwhile()
-                if pause and news.read(1):
-                    pause.work()
-                    with contextlib.suppress(BrokenPipeError):
-                        answer.write(b"\n")
-            finally:
-                answer.close()
-                _, status = os.waitpid(pid, 0)
-            log.seek(0)
-            return os.waitstatus_to_exitcode(status), log.read().decode(errors="replace")
+    def _ask(self, *arguments: str) -> bytes:
+        command, environment = [self.program, *arguments], {"PATH": SYSTEM_PATH}
+        try:
+            return subprocess.run(
+                command, input=b"", capture_output=True, env=environment, process_group=0
+            ).stdout
+        except OSError as error:
+            raise NotExact(f"{self._name} cannot be started: {error.strerror}") from None
 
     def _make_mounts(self) -> int:
         """A copy of any other mount would keep it busy, and CRIU reads the whole table each time."""
@@ -218,34 +126,11 @@ class Criu:
                 with contextlib.suppress(OSError):  # it lay beneath another, or is locked
                     linux.detach_mount(mount.point)
         linux.mount("criu", SCRATCH, "tmpfs", options="mode=700")
-        with open(os.open(f"{SCRATCH}/hook", os.O_WRONLY | os.O_CREAT, 0o700), "w") as hook:
-            hook.write(_HOOK)
+        with open(os.open(HOOK, os.O_WRONLY | os.O_CREAT, 0o700), "w") as hook:
+            hook.write(_HOOK_TEXT)
         # Its first run probes the kernel, which it cannot do in a sandbox's locked network.
-        self._run([self.program, "check", "--no-default-config", "--feature", "tun"], {}, None)
+        self._ask("check", "--no-default-config", "--feature", "tun")
+        # We lock the network ourselves. Before 3.18, CRIU insists on doing so too.
+        described = self._ask("--help").partition(b"--network-lock")[2].partition(b"  --")[0]
+        self.command = [self.program, *(["--network-lock", "skip"] if b"skip" in described else [])]
         return os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)
-
-
-def _spawn(
-    words: list[bytes],
-    environment: dict[bytes, bytes],
-    descriptors: dict[int, int],
-    enter: Callable[[], None] | None,
-) -> int:
-    """Our descriptors move out of the way first, or placing one could overwrite another."""
-    if enter:
-        enter()
-    above = max(descriptors) + 1
-    copies = {theirs: fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, above) for theirs, ours in descriptors.items()}
-    try:
-        placing = [(os.POSIX_SPAWN_DUP2, copy, theirs) for theirs, copy in copies.items()]
-        # It needs no session. In a group of its own, it is spared a Ctrl-C that is meant for the daemon.
-        return os.posix_spawn(words[0], words, environment, file_actions=placing, setpgroup=0)  # noqa: TID251
-    finally:
-        wire.close_all(copies.values())
-
-
-def _cause(log: str, status: int) -> str:
-    errors = [error for error in _ERROR.findall(log) if not _HARMLESS_ERROR.search(error)]
-    said = "; ".join(errors[:2] or log.splitlines()[-1:])[:400] or f"it ended with status {status}"
-    explanation = next((text for sign, text in _EXPLANATIONS.items() if sign in said), "CRIU failed")
-    return f"{explanation} ({said})"

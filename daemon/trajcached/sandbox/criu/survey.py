@@ -19,6 +19,8 @@ class Survey:
 
     def __init__(self, pid: int, state_mounts: set[int]) -> None:
         self.sockets: set[int] = set()
+        # Whether a process uses a file under a name that has been removed. It may have another.
+        self.has_lost_names = False
         self._state_mounts = state_mounts
         self._paths: set[bytes] = set()
         self._mapped: set[bytes] = set()
@@ -37,12 +39,15 @@ class Survey:
         _check_threads(process)
         mappings = procfs.mappings(process)
         for mapping in mappings:
-            if not mapping.path.endswith(DELETED) and procfs.mount_id(mapping.link) in self._state_mounts:
+            if mapping.path.endswith(DELETED):
+                self.has_lost_names = True
+            elif procfs.mount_id(mapping.link) in self._state_mounts:
                 self._mapped.add(mapping.path[1:])
                 if mapping.is_shared:
                     self._shared.add(mapping.path[1:])
         for descriptor in procfs.descriptors(process):
             path = descriptor.target
+            self.has_lost_names |= path.endswith(DELETED)
             if path.startswith(b"socket:["):
                 self.sockets.add(int(path[8:-1]))
             elif b"POSIX" in descriptor.details and _is_among(descriptor.link, mappings):

@@ -1,9 +1,7 @@
 """A real dump and restore. `criu check` passes on machines where neither works."""
 
-import contextlib
-import os
 import tempfile
-from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 from trajcached.sandbox.criu.dump import dump
@@ -22,24 +20,22 @@ _SERVER = b"""perl -MIO::Socket::INET -e '
 _CLIENT = b"exec 3</dev/tcp/127.0.0.1/7000 && cat <&3"
 
 
-@contextlib.contextmanager
-def empty_workspace(sandboxes: Sandboxes, scratch: Path) -> Iterator[Sandbox]:
-    with tempfile.TemporaryDirectory(dir=scratch) as root:
-        for folder in WORKSPACE_FOLDERS:
-            os.mkdir(f"{root}/{folder}")
-        with contextlib.closing(sandboxes.open(Path(root), "workspace")) as sandbox:
-            yield sandbox
-
-
 def try_checkpoint(criu: Criu, sandboxes: Sandboxes, scratch: Path) -> None:
     """Raises NotExact unless a copy of a server answers from its memory."""
     criu.prepare()
-    with empty_workspace(sandboxes, scratch) as parent, empty_workspace(sandboxes, scratch) as copy:
-        if complaint := _output(parent, _SERVER):
-            raise NotExact(f"the trial's server did not start: {complaint}")
-        restore(criu, copy, dump(criu, parent, frozenset), Caps())
-        if (answer := _output(copy, _CLIENT)) != "remembered":
-            raise NotExact(f"a restored server did not answer: {answer}")
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        root = Path(folder)
+        for name in WORKSPACE_FOLDERS:
+            (root / name).mkdir()
+        with (
+            closing(sandboxes.open(root, "workspace")) as parent,
+            closing(sandboxes.without_root("workspace")) as copy,
+        ):
+            if complaint := _output(parent, _SERVER):
+                raise NotExact(f"the trial's server did not start: {complaint}")
+            restore(criu, copy, lambda: copy.take_root(root), dump(criu, parent, frozenset), Caps())
+            if (answer := _output(copy, _CLIENT)) != "remembered":
+                raise NotExact(f"a restored server did not answer: {answer}")
 
 
 def _output(sandbox: Sandbox, script: bytes) -> str:

@@ -34,7 +34,7 @@ def main(descriptor: int, cgroup_entrances: list[int], builder: walls.Walls) -> 
         wire.close_all(cgroup_entrances)
         builder.prepare()
         channel = _move_inside(channel)
-        kind, mounts = wire.receive(channel)
+        (kind,), mounts = wire.receive(channel)
         builder.attach(kind, mounts)
     except OSError as error:
         wire.send(channel, walls.describe(error))

@@ -138,5 +138,9 @@ def raise_last_pid(pid: int) -> None:
 
 def has_ipc_objects() -> bool:
     """System V objects and message queues outlast their makers, and cannot be stored."""
-    tables = (read(f"/proc/sysvipc/{kind}") for kind in ("shm", "sem", "msg"))
-    return any(table.count(b"\n") > 1 for table in tables) or bool(os.listdir("/dev/mqueue"))
+    return has_system_v_objects() or bool(os.listdir("/dev/mqueue"))
+
+
+def has_system_v_objects() -> bool:
+    """In the calling thread's namespace."""
+    return any(read(f"/proc/sysvipc/{kind}").count(b"\n") > 1 for kind in ("shm", "sem", "msg"))
