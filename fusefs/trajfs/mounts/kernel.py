@@ -34,6 +34,8 @@ _CLOCK_REALTIME_COARSE = 5
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _long = ctypes.c_long
+# A handle follows its size and its type.
+_Handle, _Int = ctypes.c_uint * (2 + _MAX_HANDLE_BYTES // 4), ctypes.c_int * 1
 
 
 class MountEntry(NamedTuple):
@@ -106,9 +108,9 @@ def is_ours(path: Path) -> bool:
 
 def file_handle(path: bytes, folder: int = _AT_FDCWD) -> bytes:
     """The bytes by which overlayfs knows a lower file in its index, and by which a notice names an inode."""
-    handle = ctypes.create_string_buffer(struct.pack("Ii", _MAX_HANDLE_BYTES, 0), 8 + _MAX_HANDLE_BYTES)
-    _checked(_libc.name_to_handle_at(folder, path, handle, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH))
-    return handle.raw[8 : 8 + struct.unpack_from("I", handle)[0]]
+    handle = _Handle(_MAX_HANDLE_BYTES)
+    _checked(_libc.name_to_handle_at(folder, path, handle, _Int(), _AT_EMPTY_PATH))
+    return bytes(handle)[8 : 8 + handle[0]]
 
 
 def handle_of(fd: int) -> bytes:
@@ -119,8 +121,9 @@ def open_notice_queue() -> int:
     return _checked(_libc.fanotify_init(_NOTICES_BY_HANDLE_AND_NAME, os.O_RDONLY))
 
 
-def ask_for_notices(queue: int, path: bytes, mask: int) -> None:
-    _checked(_libc.fanotify_mark(queue, _FAN_MARK_ADD, ctypes.c_uint64(mask), _AT_FDCWD, path))
+def ask_for_notices(queue: int, file: bytes | int, mask: int) -> None:
+    where = (file, None) if isinstance(file, int) else (_AT_FDCWD, file)
+    _checked(_libc.fanotify_mark(queue, _FAN_MARK_ADD, ctypes.c_uint64(mask), *where))
 
 
 def cancel_notices(queue: int) -> None:

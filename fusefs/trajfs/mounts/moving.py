@@ -13,7 +13,7 @@ from trajfs import diff
 from trajfs.diff import Change
 from trajfs.mounts import git_index, plain
 from trajfs.mounts.snapshots import SANDBOX_LITTER
-from trajfs.mounts.upper_watch import located, through
+from trajfs.mounts.upper_watch import Inode
 from trajfs.objects import Entry
 from trajfs.state import Tree
 from trajfs.store import Reader
@@ -27,11 +27,11 @@ def put_times_back(root: Path, set_aside: Mapping[bytes, tuple[int, int]]) -> No
     """Give each folder its second mtime if it still has the first. Programs may be running in the mount."""
     for path, (shown_ns, kept_ns) in set_aside.items():
         with ExitStack() as descriptors:
-            fd = descriptors.enter_context(located(bytes(root), None))
+            inode = descriptors.enter_context(Inode(bytes(root)))
             for name in path.split(b"/") if path else ():
-                fd = descriptors.enter_context(located(name, fd))
-            if os.fstat(fd).st_mtime_ns == shown_ns:
-                os.utime(through(fd), ns=(kept_ns, kept_ns))
+                inode = descriptors.enter_context(Inode(name, inode))
+            if os.fstat(inode.fd).st_mtime_ns == shown_ns:
+                os.utime(inode.place, ns=(kept_ns, kept_ns))
 
 
 def difference(reader: Reader, shown: Tree, wanted: Tree) -> list[Change] | None:

@@ -93,7 +93,7 @@ class Subscription:
         with queue.lock:
             queue.unread[self] = News()
 
-    def watch(self, path: bytes, *, is_folder: bool) -> None:
+    def watch(self, path: bytes | int, *, is_folder: bool) -> None:
         """Lasts until the inode is deleted."""
         try:
             kernel.ask_for_notices(self._queue.fd, path, _OF_FOLDERS if is_folder else _OF_FILES)

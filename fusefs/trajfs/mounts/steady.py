@@ -10,7 +10,7 @@ from trajcache.errors import Refused
 from trajfs import blobs
 from trajfs.mounts import kernel
 from trajfs.mounts.changes import Intake, Processes, SideBatch
-from trajfs.mounts.upper_watch import through, version_of
+from trajfs.mounts.upper_watch import Inode, through, version_of
 from trajfs.objects import Blob, Entry
 from trajfs.store import Batch
 from trajfs.trees import show
@@ -41,7 +41,7 @@ def may_have_writer(located: int, processes: Processes) -> bool:
 
 def with_content(
     intake: Intake,
-    located: int,
+    inode: Inode,
     status: os.stat_result,
     entry: Entry,
     path: bytes,
@@ -56,7 +56,7 @@ def with_content(
     batch, version = intake.batch_for(path), version_of(status)
     blob, lasting = intake.recall(version), True
     if blob is None:
-        fd = os.open(through(located), os.O_RDONLY)
+        fd = inode.fd if inode.is_open else os.open(through(inode.fd), os.O_RDONLY)
         try:
             lasting = is_old and (not has_writer or kernel.watch_mapped_writes(fd))
             if intake.processes == "running":
@@ -70,7 +70,8 @@ def with_content(
             else:
                 blob = blobs.write_file(batch, fd, status.st_size)
         finally:
-            os.close(fd)
+            if not inode.is_open:
+                os.close(fd)
     if lasting:
         intake.learn(version, blob, path)
     return replace(entry, blob=blob), lasting

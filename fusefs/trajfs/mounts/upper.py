@@ -21,11 +21,10 @@ from trajfs.mounts.plain import Handles
 from trajfs.mounts.upper_watch import (
     INDEX,
     UPPER,
+    Inode,
     UpperWatch,
-    located,
     names_to_read,
     space_of,
-    through,
     version_of,
 )
 from trajfs.objects import Entry, Listing
@@ -73,20 +72,23 @@ class Reader:
         self._handles = handles if merged else list(plan.folder.glob(f"*{HANDLES_SUFFIX}"))
         self._watch = watch
         self._baseline = watch.baseline if watch else Baseline()
+        self._is_quiet = intake.processes == "none"
         self._started_ns = kernel.file_clock_ns()
-        self._suspects = watch.suspects(mappings=intake.processes != "none") if watch else {}
+        self._suspects = watch.suspects(mappings=not self._is_quiet) if watch else {}
         # What each hard-linked inode holds, or None if it is unchanged.
         self._linked: dict[Hashable, tuple[Known, Seen | None]] = {}
 
     def changes(self) -> Changes:
         plan, changes = self._plan, Changes(None)
         if plan.state.tree.links and self._is_suspect(INDEX.encode()):
-            with suppress(FileNotFoundError), located(bytes(plan.folder / INDEX), None) as fd:
-                changes.relinked = self._read_index(fd)
+            with suppress(FileNotFoundError), Inode(bytes(plan.folder / INDEX)) as index:
+                changes.relinked = self._read_index(index)
         if self._is_suspect(UPPER.encode()):
-            with located(bytes(plan.folder / UPPER), None) as fd:
-                key, status = self._identify(fd)
-                changes.top = self._read_folder(fd, key, status, Note(None, UPPER.encode()), plan.top, None)
+            with Inode(bytes(plan.folder / UPPER), is_quiet=self._is_quiet) as inode:
+                key, status = self._identify(inode)
+                changes.top = self._read_folder(
+                    inode, key, status, Note(None, UPPER.encode()), plan.top, None
+                )
         if self._watch and len(self.notes) > _NOTES_PER_QUEUE:
             self._watch.make_room()
         return changes
@@ -100,15 +102,15 @@ class Reader:
         top = self._baseline.top
         return root not in (top.names or ()) or root in self._suspects.get(top, ())
 
-    def _identify(self, fd: int) -> tuple[Hashable, os.stat_result]:
+    def _identify(self, inode: Inode) -> tuple[Hashable, os.stat_result]:
         """The inode's key and status. From now on, every change to it is noticed."""
-        status = os.fstat(fd)
+        status = os.fstat(inode.fd)
         if self._watch is None or _is_whiteout(status):
             return status.st_ino, status
         # Unlike an inode number, a handle is never given to another file.
-        key = kernel.handle_of(fd)
+        key = kernel.handle_of(inode.fd)
         if self._watch.subscription and not self._baseline.get(key):
-            self._watch.subscription.watch(through(fd), is_folder=stat.S_ISDIR(status.st_mode))
+            self._watch.subscription.watch(inode.place, is_folder=stat.S_ISDIR(status.st_mode))
         return key, status
 
     def _note(self, note: Note) -> None:
@@ -122,10 +124,16 @@ class Reader:
         return Known(key, version_of(status), lasting, space_of(status))
 
     def _read_folder(
-        self, fd: int, key: Hashable, status: os.stat_result, note: Note, path: bytes, above: Known | None
+        self,
+        inode: Inode,
+        key: Hashable,
+        status: os.stat_result,
+        note: Note,
+        path: bytes,
+        above: Known | None,
     ) -> Seen | None:
         """None if nothing in it has changed."""
-        entry, marks = _describe(fd, status)
+        entry, marks = _describe(inode, status)
         known = self._baseline.get(key)
         origin = known.origin if known else self._origin(above, note.name, marks)
         source = (
@@ -138,11 +146,13 @@ class Reader:
         self._note(note)
         seen = Seen(replace(entry, listing=old.listing, inode=old.inode), source) if old else Seen(entry)
         if known and old:
-            names = names_to_read(fd, known, self._suspects) | self._intake.unstored_names(seen, path, known)
+            names = names_to_read(inode, known, self._suspects) | self._intake.unstored_names(
+                seen, path, known
+            )
         else:
-            names = {*os.listdir(through(fd)), *((known and known.names) or ())}
+            names = {*inode.names(), *((known and known.names) or ())}
         for name in names:
-            self._read_name(fd, found, known, seen, name, join(path, name))
+            self._read_name(inode, found, known, seen, name, join(path, name))
         is_same = known and source == path and old and replace(seen.entry, ctime_ns=old.ctime_ns) == old
         return None if is_same and not seen.children else seen
 
@@ -158,13 +168,13 @@ class Reader:
         return None if above.origin is None else join(above.origin, name)
 
     def _read_name(
-        self, folder_fd: int, folder: Known, before: Known | None, seen: Seen, name: bytes, path: bytes
+        self, above: Inode, folder: Known, before: Known | None, seen: Seen, name: bytes, path: bytes
     ) -> None:
         note, earlier = Note(folder.key, name), (before and before.names) or {}
         try:
-            with located(name, folder_fd) as fd:
+            with Inode(name, above, is_quiet=self._is_quiet) as inode:
                 check_depth(path)
-                key, status = self._identify(fd)
+                key, status = self._identify(inode)
                 if _is_whiteout(status):
                     note.hides = True
                     self._note(note)
@@ -172,11 +182,11 @@ class Reader:
                         seen.children[name] = None
                     return
                 if stat.S_ISDIR(status.st_mode):
-                    child = self._read_folder(fd, key, status, note, path, folder)
+                    child = self._read_folder(inode, key, status, note, path, folder)
                 else:
                     stays = (known := earlier.get(name)) and known.key == key
                     old = self._intake.settled_child(seen, name) if stays else None
-                    child = self._read_file(fd, key, status, note, path, old)
+                    child = self._read_file(inode, key, status, note, path, old)
                 if child:
                     seen.children[name] = child
         except FileNotFoundError:
@@ -186,7 +196,7 @@ class Reader:
                 seen.children[name] = None
 
     def _read_file(
-        self, fd: int, key: Hashable, status: os.stat_result, note: Note, path: bytes, old: Entry | None
+        self, inode: Inode, key: Hashable, status: os.stat_result, note: Note, path: bytes, old: Entry | None
     ) -> Seen | None:
         """None if it is unchanged. `old` is its settled entry, if it had this name then."""
         if key in self._linked:
@@ -195,18 +205,18 @@ class Reader:
             return seen and replace(seen)
         intake, found, known = self._intake, self._found(key, status), self._baseline.get(key)
         is_regular = stat.S_ISREG(status.st_mode)
-        has_writer = is_regular and steady.may_have_writer(fd, intake.processes)
+        has_writer = is_regular and steady.may_have_writer(inode.fd, intake.processes)
         if has_writer and isinstance(key, bytes):
             self.writable.add(key)
         is_same = old is not None and known is not None and known.version == found.version
         if is_same and known and known.lasting:
             seen = None
         else:
-            entry, marks = _describe(fd, status)
+            entry, marks = _describe(inode, status)
             if is_regular:
                 entry, found.lasting = steady.with_content(
                     intake,
-                    fd,
+                    inode,
                     status,
                     entry,
                     path,
@@ -231,12 +241,12 @@ class Reader:
                 return os.lstat(self._merged + b"/" + path[len(self._plan.top) :]).st_ino & _LOW
         return entry.inode
 
-    def _read_index(self, folder_fd: int) -> list[Relinked]:
+    def _read_index(self, index: Inode) -> list[Relinked]:
         """A hard-linked lower file is copied to the index, which may be the only place that shows the change."""
-        folder_key, status = self._identify(folder_fd)
+        folder_key, status = self._identify(index)
         self._note(Note(None, INDEX.encode(), replace(self._found(folder_key, status), names={})))
         before = self._baseline.get(folder_key)
-        names = names_to_read(folder_fd, before, self._suspects) if before else os.listdir(through(folder_fd))
+        names = names_to_read(index, before, self._suspects) if before else index.names()
         names = [name for name in names if not name.startswith(b"#")]
         plain: Handles = {}
         for file in self._handles if names else ():
@@ -246,22 +256,22 @@ class Reader:
             links = links_of(self._intake.batch.store, self._plan.state.tree.links)
             handle = bytes.fromhex(name.decode())[_HANDLE_OFFSET:]
             if handle in plain:
-                member, inode = plain[handle]
+                member, number = plain[handle]
                 group = links.groups[links.group_of[member]]
             else:
-                _, inode, generation = _FUSE_HANDLE.unpack(handle)
+                _, number, generation = _FUSE_HANDLE.unpack(handle)
                 group = links.groups[generation - 1]
             paths = list(filter(None, map(self._baseline.follow, group)))
             try:
-                with located(name, folder_fd) as fd:
-                    key, status = self._identify(fd)
+                with Inode(name, index) as inode:
+                    key, status = self._identify(inode)
                     old = self._settled_link(key, folder_key, paths)
-                    seen = self._read_file(fd, key, status, Note(folder_key, name), group[0], old)
+                    seen = self._read_file(inode, key, status, Note(folder_key, name), group[0], old)
             except FileNotFoundError:
                 self._note(Note(folder_key, name))
                 continue
             if seen:
-                seen.entry, seen.link = replace(seen.entry, inode=inode & _LOW), -status.st_ino
+                seen.entry, seen.link = replace(seen.entry, inode=number & _LOW), -status.st_ino
                 relinked.append(Relinked(seen, paths))
         return relinked
 
@@ -277,12 +287,12 @@ def _is_whiteout(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
-def _describe(fd: int, status: os.stat_result) -> tuple[Entry, dict[bytes, bytes]]:
+def _describe(inode: Inode, status: os.stat_result) -> tuple[Entry, dict[bytes, bytes]]:
     """The entry, without a file's content, and the marks that overlayfs has put on it."""
     xattrs, marks = [], {}
-    for name in map(os.fsencode, os.listxattr(through(fd))):
+    for name in map(os.fsencode, os.listxattr(inode.place)):
         try:
-            value = os.getxattr(through(fd), name)
+            value = os.getxattr(inode.place, name)
         except OSError as error:
             if error.errno == errno.ENODATA:
                 continue
@@ -303,7 +313,7 @@ def _describe(fd: int, status: os.stat_result) -> tuple[Entry, dict[bytes, bytes
         status.st_ino & _LOW,
         xattrs=tuple(sorted(xattrs)),
         listing=Listing() if stat.S_ISDIR(mode) else None,
-        target=os.readlink(b"", dir_fd=fd) if stat.S_ISLNK(mode) else b"",
+        target=os.readlink(b"", dir_fd=inode.fd) if stat.S_ISLNK(mode) else b"",
         device=status.st_rdev,
     )
     return entry, marks

@@ -5,8 +5,9 @@ import stat
 import struct
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from trajfs.mounts import kernel
 from trajfs.mounts.baseline import Baseline, Known, Note, Suspects
@@ -16,6 +17,7 @@ UPPER, WORK = "upper", "work"
 INDEX = f"{WORK}/index"
 
 _NAME_BYTES = 256
+_SAFE_TO_OPEN = (stat.S_IFREG, stat.S_IFDIR)
 # A baseline has one for each written file, and a tuple would take four times the memory.
 _VERSION = struct.Struct("=QIQqIqI")
 
@@ -51,8 +53,8 @@ class UpperWatch:
         with self._lock:
             if not self.baseline.top.names:
                 return _space_under(self._folder + b"/" + UPPER.encode(), None)
-            with located(self._folder, None) as fd:
-                return max(0, _growth(fd, self.baseline.top, self._suspects(mappings=False, keep=True)))
+            with Inode(self._folder) as top:
+                return max(0, _growth(top, self.baseline.top, self._suspects(mappings=False, keep=True)))
 
     def _suspects(self, mappings: bool, keep: bool = False) -> Suspects:
         news = self._news
@@ -69,8 +71,8 @@ class UpperWatch:
         if self.subscription and mappings:
             # Any file may have been opened, to be written later through a mapping.
             return self.baseline.suspects((), _everything_in(self.baseline.top))
-        with located(self._folder, None) as fd:
-            return self.baseline.suspects(news.changed, list(_scan(fd, self.baseline.top)))
+        with Inode(self._folder) as top:
+            return self.baseline.suspects(news.changed, list(_scan(top, self.baseline.top)))
 
 
 def version_of(status: os.stat_result) -> bytes:
@@ -82,34 +84,49 @@ def space_of(status: os.stat_result) -> int:
     return _NAME_BYTES + status.st_blocks * 512
 
 
-@contextmanager
-def located(name: bytes, folder: int | None) -> Iterator[int]:
-    """A descriptor that pins one inode of any kind, without opening it."""
-    fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+class Inode:
+    """Pins one inode of any kind until the end of `with`. Calls take its `place` instead of a path.
+
+    It is not opened, unless `is_quiet` promises that nothing can put a device or a pipe in its place meanwhile.
+    Opening is quicker, since the other way leads through /proc.
+    """
+
+    def __init__(self, name: bytes, folder: "Inode | None" = None, *, is_quiet: bool = False) -> None:
+        above: int | None = folder.fd if folder else None
+        self.is_open = is_quiet and stat.S_IFMT(os.lstat(name, dir_fd=above).st_mode) in _SAFE_TO_OPEN
+        self.fd: int = os.open(
+            name, os.O_NOFOLLOW | (os.O_RDONLY if self.is_open else os.O_PATH), dir_fd=above
+        )
+        self.place = self.fd if self.is_open else through(self.fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self.fd)
+
+    def names(self) -> list[bytes]:
+        return list(map(os.fsencode, os.listdir(self.place)))
 
 
 def through(fd: int) -> bytes:
     return b"/proc/self/fd/%d" % fd
 
 
-def _scan(fd: int, folder: Known) -> Iterator[tuple[Hashable, bytes]]:
+def _scan(inode: Inode, folder: Known) -> Iterator[tuple[Hashable, bytes]]:
     """The names that are not as the baseline has them. An empty name asks for its folder to be listed."""
     for name, known in (folder.names or {}).items():
         if known is None:
             continue
         try:
             if known.names is None:
-                if not _is_unchanged(known, os.lstat(name, dir_fd=fd)):
+                if not _is_unchanged(known, os.lstat(name, dir_fd=inode.fd)):
                     yield folder.key, name
                 continue
-            with located(name, fd) as inner:
-                if kernel.handle_of(inner) != known.key:
+            with Inode(name, inode) as inner:
+                if kernel.handle_of(inner.fd) != known.key:
                     raise FileNotFoundError
-                if not _is_unchanged(known, os.fstat(inner)):
+                if not _is_unchanged(known, os.fstat(inner.fd)):
                     yield known.key, b""
                 yield from _scan(inner, known)
         except FileNotFoundError:
@@ -130,24 +147,24 @@ def _everything_in(folder: Known) -> Iterator[tuple[Hashable, bytes]]:
                 yield from _everything_in(known)
 
 
-def names_to_read(fd: int, folder: Known, suspects: Suspects) -> set[bytes]:
+def names_to_read(inode: Inode, folder: Known, suspects: Suspects) -> set[bytes]:
     names = suspects.get(folder, set())
     if b"" not in names:
         return names
     written = {name for name, known in (folder.names or {}).items() if known}
-    return (names - {b""}) | (set(os.listdir(through(fd))) | (folder.names or {}).keys()) - written
+    return (names - {b""}) | (set(inode.names()) | (folder.names or {}).keys()) - written
 
 
-def _growth(fd: int, folder: Known, suspects: Suspects) -> int:
+def _growth(inode: Inode, folder: Known, suspects: Suspects) -> int:
     total = 0
-    for name in names_to_read(fd, folder, suspects) - {INDEX.encode()}:
+    for name in names_to_read(inode, folder, suspects) - {INDEX.encode()}:
         known = (folder.names or {}).get(name)
         if known and known.names is not None:
-            with suppress(FileNotFoundError), located(name, fd) as inner:
-                if kernel.handle_of(inner) == known.key:
+            with suppress(FileNotFoundError), Inode(name, inode) as inner:
+                if kernel.handle_of(inner.fd) == known.key:
                     total += _growth(inner, known, suspects)
                     continue
-        total += _space_under(name, fd) - _known_space(known)
+        total += _space_under(name, inode.fd) - _known_space(known)
     return total
 
 
