@@ -76,6 +76,8 @@ async def run(config: Config, listener: Listener, supervisor: Supervisor, *, cle
             supervisor.tell(READY=1, STATUS=monitor.summary())
             nursery.start_soon(supervisor.keep_watch, monitor.summary)
             gc.freeze()
+            # By default, a step that writes a few hundred files would be interrupted by several collections.
+            gc.set_threshold(20_000)
 
             try:
                 await parts.stopping.wait()

@@ -11,6 +11,8 @@ from trajfs.host_files import sync_path
 
 _HEADER = struct.Struct("<II")
 _SWITCH_BYTES = 4 << 20
+# A file grows by this many zeros at a time. A sync is quicker if it has no new size and blocks to record.
+_GROWTH_BYTES = 64 << 10
 
 
 class Journal:
@@ -22,7 +24,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._paths = [folder / "journal.0", folder / "journal.1"]
         self._active, self._spare = (os.open(path, os.O_RDWR | os.O_CREAT, 0o600) for path in self._paths)
-        self._length = 0
+        self._length = self._size = 0
         self._spare_is_empty = False
         sync_path(folder)
 
@@ -39,13 +41,15 @@ class Journal:
 
     def append(self, record: bytes) -> None:
         framed = _HEADER.pack(len(record), zlib.crc32(record)) + record
+        zeros = bytes(_GROWTH_BYTES if self._length + len(framed) > self._size else 0)
         try:
-            written = os.pwrite(self._active, framed, self._length)
+            written = os.pwrite(self._active, framed + zeros, self._length)
         except OSError as error:
             raise LimitExceeded(f"cannot write to {self._paths[0].parent}: {error.strerror}") from error
         if written < len(framed):
             raise LimitExceeded(f"cannot write to {self._paths[0].parent}: the disk is full")
-        self._length += written
+        self._size = max(self._size, self._length + written)
+        self._length += len(framed)
 
     def files_in_use(self) -> tuple[int, ...]:
         """What `sync` needs in order to cover every append so far. Call it between appends."""
@@ -60,7 +64,7 @@ class Journal:
 
     def switch_if_long(self) -> None:
         if self._length > _SWITCH_BYTES and self._spare_is_empty:
-            self._active, self._spare, self._length = self._spare, self._active, 0
+            self._active, self._spare, self._length, self._size = self._spare, self._active, 0, 0
             self._spare_is_empty = False
 
     def empty_spare(self) -> None:
@@ -72,7 +76,7 @@ class Journal:
     def empty(self) -> None:
         self.empty_spare()
         os.ftruncate(self._active, 0)
-        self._length = 0
+        self._length = self._size = 0
         # Records that followed a gap must not come back, once new ones have filled it.
         self.sync((self._spare, self._active))
 

@@ -209,5 +209,5 @@ def test_a_torn_journal_record_is_dropped_whole(store):
             change.put(table, b"a", value)
             change.put(table, b"b", value)
     journal = store.folder / "journal.0"
-    journal.write_bytes(journal.read_bytes()[:-1])
+    journal.write_bytes(journal.read_bytes().rstrip(b"\0")[:-1])
     assert dict(Ledger(store).table("test", int).scan()) == {b"a": 1, b"b": 1}
