@@ -26,6 +26,10 @@ cat <a | tr a-z A-Z | cut -d, -f2 | uniq -c
 [ -f a ] && printf '%s\n' "a file" # $(date)
 bash -lc "cd src; tail -n +3 a"
 diff -ru old new
+cat f | grep x | head
+ls -la | grep -P '\d' | grep -v x
+sort -k2,2nr README 1_README
+tree -aL 2 -I 'LICENSE|*.pyc'
 """.strip().splitlines()
 NOT_PLAIN = {
     "python3 t.py": "`python3` is not one of the known readers",
@@ -92,6 +96,16 @@ NOT_PLAIN = {
     "sh -c 'cat nothing | cat missing' 2>&1": "redirects `sh`",
     "cat a b | head -n1 - /dev/stdin": "its input twice",
     "awk '{for\t( k in a ) print k}'": "`awk for",
+    "tree -Lo 1 out": "`tree -Lo`",
+    "tree -aIl x": "`tree -aIl`",
+    "sort -uk1R f": "`sort -uk1R`",
+    "sort -k 1,2R f": "`sort 1,2R`",
+    "sort --key=1R f": "`sort --key=1R`",
+    "sort +0R f": "`sort +0R`",
+    r"find -printf '\%%A@'": "`find -printf`",
+    "grep -ra x . | sort | grep y": "`grep` may pipe binary data",
+    r"sed '999s/a/\x00/' f | grep y": "`sed` may pipe binary data",
+    "sort -z f | /bin/grep y": "`sort` may pipe binary data",
     "awk /proc/uptime -F /proc/uptime": "`awk -F`",
 }
 

@@ -118,6 +118,11 @@ def test_sh_is_bash_where_there_is_one(tmp_path):
     assert run(no_bash, SHIPPED, tmp_path).stdout == b"bash\n"
 
 
+def test_no_word_of_a_list_is_taken_for_the_command_line_of_sh():
+    toolbox = toolbox_of(sh={"run": SHIPPED.tools["sh"].run, "args": {"command": "list"}})
+    assert toolbox.resolve(call("sh", command=["nproc", "ls"])).script is None
+
+
 def test_each_type_of_argument_reaches_the_program():
     parameters = {
         "n": "integer",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trajcache.tools.readers import READERS, NotPlain, Reads, shown
 from trajcache.tools.shell_words import MOST_NESTING, Command, Glob, TooDeep, read_script
@@ -20,6 +21,10 @@ _SHELL_OPTION = re.compile("-[celu]+|--(?:login|norc|noprofile)")
 # An assignment, a job or a login shell's name.
 _NO_PATH = re.compile(r"=|\[.|^[%-]")
 _TO_NO_FILE = re.compile(r"[12]?(?:>& [12]|>[>|]? /dev/(?:null|stdout|stderr))")
+_MAY_PRINT_NUL = re.compile(
+    r"(?s)(?:grep|diff) .*(?<= )-(?:\w*a|-text|-binary-files[= ]text)|.* -(?:\w*[zZ]|-null|print0)"
+    r"|(?:awk|echo|find|paste|printf|sed|tr) .*(?:\\[0cdouUx]|%[-+ #*.\d]*c)"
+)
 
 
 class Run(Struct, frozen=True):
@@ -70,6 +75,16 @@ def _script(text: str, depth: int) -> list[Run]:
                 raise NotPlain(f"it has {shown(odd[0])} in a pipeline")
             if any(word in ("2", "/dev/stderr") for _, word in command.redirections):
                 raise NotPlain("it prints to standard error in a pipeline")
+    # How much `grep` prints before it finds a NUL in a pipe depends on timing.
+    feeds_grep = False
+    for at, run in reversed(list(enumerate(runs))):
+        name = run.word.rpartition("/")[2]
+        if feeds_grep:
+            if _MAY_PRINT_NUL.match(" ".join([name, *commands[at].words[1:]])):
+                raise NotPlain(f"{shown(name)} may pipe binary data to `grep`")
+            reads: Reads = [("text" if reach == "content" else reach, path) for reach, path in run.reads]
+            runs[at] = replace(run, reads=reads)
+        feeds_grep = run.joint == "|" and (feeds_grep or name == "grep")
     return runs
 
 

@@ -14,10 +14,11 @@ from trajcache.tools.shell_words import Glob
 
 # How far a read goes from its path:
 #   content   the file's bytes
+#   text      those, which must hold no NUL
 #   name      whether it exists, and the names in it
 #   tree      its status and everything beneath it
 #   links     that, and whatever the symlinks beneath it lead to
-Reach = Literal["content", "name", "tree", "links"]
+Reach = Literal["content", "text", "name", "tree", "links"]
 Reads = list[tuple[Reach, str]]
 Rule = Callable[[str, list[str]], Reads]
 
@@ -223,7 +224,7 @@ _FIND_WORDS = re.compile(r"[()!,]|-(?:not|a|and|o|or|true|false|empty|print0?|pr
 _FIND_TESTS = re.compile(
     r"-(?:i?(?:l?name|path|wholename|regex)|regextype|type|(?:max|min)depth|size|perm|user|group)"
 )
-_FIND_FORMAT = re.compile(r"(?s)(?:[^%]|%-?\d{0,3}(?:[%pPfhsymMdugl]|T[@+YmdHMS]))*+")
+_FIND_FORMAT = re.compile(r"(?s)(?:[^%\\]|\\[^%]|%-?\d{0,3}(?:[%pPfhsymMdugl]|T[@+YmdHMS]))*+")
 
 
 def _find(program: str, arguments: list[str]) -> Reads:
@@ -260,6 +261,17 @@ def _following(letters: str, names: str) -> Rule:
     return rule
 
 
+def _without(pattern: str, rule: Rule) -> Rule:
+    """For a program that finds options where getopt sees a value or an operand."""
+
+    def narrowed(program: str, arguments: list[str]) -> Reads:
+        for word in filter(re.compile(pattern).match, arguments):
+            _refuse(program, word)
+        return rule(program, arguments)
+
+    return narrowed
+
+
 class Reader(Struct, frozen=True):
     """`mark` is bytes that the real program holds, by which another that was copied over it is told apart."""
 
@@ -269,6 +281,8 @@ class Reader(Struct, frozen=True):
 
 _ENDS = _files("#qvzn:c:", "lines= bytes= quiet silent verbose")
 _SUMS = _files("bt")
+_SORT = _files("bdfghiMnrsuVzck:t:", "reverse unique numeric-sort key= field-separator=")
+_TREE = _following("adfiFL:I:P:", "dirsfirst noreport prune")
 READERS = {
     "[": Reader(b"EXPRESSION1", _test),
     "awk": Reader(b"SUBSEP", _awk),
@@ -303,14 +317,14 @@ READERS = {
     "seq": Reader(b"equal-width", _no_files),
     "sha1sum": Reader(b"SHA1", _SUMS),
     "sha256sum": Reader(b"SHA256", _SUMS),
-    "sort": Reader(
-        b"version-sort", _files("bdfghiMnrsuVzck:t:", "reverse unique numeric-sort key= field-separator=")
-    ),
+    # A key, as in `-k1R` or `+0R`, can ask for a random order.
+    "sort": Reader(b"version-sort", _without(r"(?:-[a-zMV]*k|--key=)?[\s+]*\d[^/_R]*R", _SORT)),
     "tac": Reader(b"last line first", _files("brs:")),
     "tail": Reader(b"sleep-interval", _ENDS),
     "test": Reader(b"extra argument", _test),
     "tr": Reader(b"squeeze-repeats", _no_files),
-    "tree": Reader(b"dirsfirst", _following("adfiFL:I:P:", "dirsfirst noreport prune")),
+    # It takes a value from the next word, so `-Lo 1 out` writes a file.
+    "tree": Reader(b"dirsfirst", _without(r"(?s)-[adfiF]*(?:[IP].|L\d*\D)", _TREE)),
     "true": Reader(b"indicating success", _no_files),
     "uniq": Reader(b"skip-fields", _uniq),
     "wc": Reader(b"max-line-length", _files("clmwL", "bytes lines chars words max-line-length")),

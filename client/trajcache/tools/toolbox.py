@@ -133,7 +133,8 @@ class _Prepared:
             if stdin:
                 self.refuse("stdin", "the tool makes its own standard input")
             stdin = self.stdin if isinstance(self.stdin, bytes) else as_bytes(values.get(self.stdin, ""))
-        script, signs = argv[-1] if self.is_shell else None, NO_SIGNS
+        # A file may give `sh` a `command` of another type, which makes more words or none.
+        script, signs = argv[-1] if self.is_shell and len(argv) == len(self.run) else None, NO_SIGNS
         if self.scanned:
             signs = signs_in_argv(argv, stdin) if script is None else signs_in_script(script, stdin)
         if action.session:

@@ -8,8 +8,8 @@ from itertools import islice
 
 from trajcache.tools.readers import NotPlain, Reach
 from trajcache.tools.shell_words import Glob
-from trajfs import trees
-from trajfs.objects import MAX_SYMLINKS, Entry, Listing
+from trajfs import blobs, trees
+from trajfs.objects import MAX_SYMLINKS, Blob, Entry, Listing
 from trajfs.state import WORKSPACE_FOLDERS, State
 from trajfs.store import Reader
 
@@ -31,6 +31,7 @@ _OWN_STREAMS = (b"/dev/null", b"/dev/stdin")
 _MOST_MATCHES = 20_000
 _MOST_SEARCHED_ENTRIES = 500_000
 _MOST_REMEMBERED_FOLDERS = 20_000
+_MOST_TEXT_BYTES = 32 << 20
 
 # The symlinks beneath a folder, by its stored object. States share most of their folders.
 _symlinks: dict[bytes, tuple[bytes, ...]] = {}
@@ -85,13 +86,15 @@ class FileView:
             try:
                 place, entry = self.resolve(*waiting.pop())
             except Outside as outside:
-                if reach == "content" and outside.path in _OWN_STREAMS:
+                if reach in ("content", "text") and outside.path in _OWN_STREAMS:
                     return
                 raise
             if reach in ("tree", "links") and place in _ABOVE_MOUNT_POINTS:
                 raise Outside(_ABOVE_MOUNT_POINTS[place])
             if self.is_workspace and not place:
                 raise Outside(b"/")
+            if reach == "text" and entry and entry.blob and not self._is_text(entry.blob):
+                raise NotPlain(f"it pipes {trees.show(place)}, which is binary or very large, to `grep`")
             if reach == "links" and entry and entry.listing and place not in seen:
                 seen.add(place)
                 if entry.listing.entries > _MOST_SEARCHED_ENTRIES or len(seen) > _MOST_MATCHES:
@@ -117,6 +120,9 @@ class FileView:
             if len(paths := list(islice(found, _MOST_MATCHES + 1))) > _MOST_MATCHES:
                 raise NotPlain(f"a glob in it matches more than {_MOST_MATCHES:,} files, too many to check")
         return paths
+
+    def _is_text(self, blob: Blob) -> bool:
+        return blob.size <= _MOST_TEXT_BYTES and 0 not in blobs.read(self._reader, blob)
 
     def _names(self, folder: bytes, path: bytes) -> Iterator[bytes]:
         place, entry = self.resolve(folder, path)

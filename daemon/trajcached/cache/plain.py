@@ -33,9 +33,12 @@ _SYSTEM_FOLDERS = (b"/bin", b"/sbin", b"/usr/bin", b"/usr/sbin", b"/usr/lib/carg
 _MEDDLING = re.compile(
     rb"LD_(?!LIBRARY_PATH$).*|BASH_(?!ENV$|LOADABLES_PATH$).*|MALLOC_.*|GLIBC_TUNABLES|GCONV_PATH|LOCPATH|NLSPATH"
     rb"|SHELLOPTS|BASHOPTS"
-    rb"|CDPATH|GLOBIGNORE|EXECIGNORE|POSIXLY_CORRECT|POSIX_PEDANTIC|GREP_OPTIONS|AWKPATH|AWKLIBPATH|GAWK_.*",
+    rb"|CDPATH|GLOBIGNORE|EXECIGNORE|POSIXLY_CORRECT|POSIX_PEDANTIC|GREP_OPTIONS|AWKPATH|AWKLIBPATH|GAWK_.*"
+    rb"|_POSIX2_VERSION",
     re.DOTALL,
 )
+# In others, such as GBK and Big5, a `\` or `|` can be the second byte of a character.
+_SAFE_LOCALE = re.compile(rb"|C|POSIX|[\w-]+\.(?i:utf-?8)(?:@\w+)?")
 # With the last two, bash takes itself for a remote shell and reads ~/.bashrc.
 _START_UP = (b"BASH_ENV", b"SSH_CLIENT", b"SSH2_CLIENT")
 # What the readers and shells load, and the folders where the loader also looks.
@@ -60,9 +63,16 @@ _Folder = tuple[bytes, bool]
 def _text_of(invocation: Invocation) -> Run | Plainness:
     """The command as it was read, or else why its text is not plain."""
     try:
-        return plain_argv(invocation.argv) if invocation.script is None else plain_script(invocation.script)
+        run = plain_argv(invocation.argv) if invocation.script is None else plain_script(invocation.script)
     except NotPlain as cause:
         return Plainness(why_not=str(cause))
+    if invocation.stdin and (0 in invocation.stdin or not _is_one_program(run)):
+        return Plainness(why_not="its input is binary or shared by several programs, so timing may matter")
+    return run
+
+
+def _is_one_program(run: Run) -> bool:
+    return len(run.script) < 2 and all(map(_is_one_program, run.script))
 
 
 def at_a_glance(invocation: Invocation) -> Plainness | None:
@@ -89,6 +99,11 @@ def plainness(store: Store, state: State, call: Call) -> Plainness:
         if given.get(b"PATH", b"") is None:
             raise NotPlain("shells differ in where they look for programs without a `PATH`")
         variables = {name: value for name, value in given.items() if value is not None}
+        for name in (b"LANG", b"LC_ALL", b"LC_CTYPE"):
+            if not (
+                _SAFE_LOCALE.fullmatch(variables.get(name, b"")) or b"".join(call.invocation.argv).isascii()
+            ):
+                raise NotPlain(f"its text is not ASCII, and `{name.decode()}` is not a UTF-8 locale")
         check = _Check(store, state, variables, shell, is_root=is_root)
         place, entry = check.view.resolve(b"", cwd)
         if entry is None:

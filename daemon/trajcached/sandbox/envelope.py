@@ -5,8 +5,9 @@ import resource
 from trajcached.sandbox.inside.spawn import DEFAULT_PATH
 from trajcached.sandbox.inside.volatile import HOST_NAME
 
-# Part of every fingerprint. Raise it with any change to what a step can see or do.
-ENVELOPE_VERSION = 3
+# Part of every fingerprint. Raise it with any change to what a step can see or do, and when a
+# command stops being plain, since a hit trusts the verdict that was recorded.
+ENVELOPE_VERSION = 4
 
 UMASK = 0o022
 

@@ -192,6 +192,9 @@ def test_no_generated_command_that_is_reused_after_one_run_differs_on_another(cl
         ("image", "ls -l /etc", {}, "/etc/hostname"),
         ("image", "cat a.txt", {"LD_PRELOAD": "own/later.so"}, "`LD_PRELOAD`"),
         ("image", "cat a.txt", {"LD_LIBRARY_PATH": "own"}, "`LD_LIBRARY_PATH`"),
+        ("image", "tail -c uuid", {"_POSIX2_VERSION": "199209"}, "`_POSIX2_VERSION`"),
+        ("image", "grep é a.txt", {"LC_CTYPE": "zh_TW"}, "`LC_CTYPE` is not a UTF-8 locale"),
+        ("image", "cat a.txt own/*.so | nl | grep -I x", {}, "later.so', which is binary"),
         ("replaced", "tac a.txt", {}, "not the system's own `tac`"),
         ("replaced", "nl a.txt", {}, "`nl` is '/usr/bin/shuf'"),
         ("replaced", "cut -c1 a.txt", {}, "'/usr/local/bin/cut'"),
@@ -208,13 +211,14 @@ def test_a_miss_names_what_in_the_state_was_not_plain(client, states, kind, comm
     [
         "cd /testbed && grep -rn x1 --include=*.txt . | head -3",
         "cd /testbed; find . -name '*.py'",
+        "cd /testbed; cat own/*.so | wc -c; cat a.txt | grep é | head",
         "ls /",
         "cat nothing",
     ],
 )
 def test_a_plain_command_hits_on_its_second_run_even_in_one_rollout(client, states, command):
     [branch] = client.branch(states["image"][0])
-    env = {"LD_LIBRARY_PATH": "/usr/local/nvidia/lib"}
+    env = {"LD_LIBRARY_PATH": "/usr/local/nvidia/lib", "LANG": "C.UTF-8"}
     first, second = (branch.exec(["bash", "-c", command], env=env) for _ in range(2))
     assert (statuses([first, second]), second.stdout) == ([RAN, HIT], first.stdout)
     assert "plain command" in second.reason
@@ -233,6 +237,15 @@ def test_a_plain_command_hits_on_its_second_run_even_in_one_rollout(client, stat
 def test_start_up_files_and_complaints_in_a_pipeline_need_two_runs(client, states, argv, options):
     results = thrice(lambda: client.exec(states["image"][0], argv, cwd="/testbed", **options))
     assert statuses(results) == [RAN, RAN, HIT]
+
+
+@pytest.mark.parametrize(
+    ("command", "stdin", "second"),
+    [("wc", b"a", HIT), ("head -1; cat", b"a", RAN), ("grep -I a", b"a\0", RAN)],
+)
+def test_input_must_be_text_for_one_program(client, states, command, stdin, second):
+    results = [client.exec(states["image"][0], ["sh", "-c", command], stdin=stdin) for _ in range(2)]
+    assert statuses(results) == [RAN, second]
 
 
 def test_nested_shells_are_checked_once_for_each_folder(client, states):
