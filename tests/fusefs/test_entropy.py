@@ -6,7 +6,7 @@ import pytest
 
 from trajcache.errors import InvalidInput
 from trajfs import entropy, trees
-from trajfs.importing import import_folder
+from trajfs.importing import import_path
 from trajfs.state import Region
 
 
@@ -16,7 +16,9 @@ def declared(store, tmp_path_factory):
         folder = tmp_path_factory.mktemp("tree")
         subprocess.run(["sh", "-ec", f"umask 022; {script}"], cwd=folder, check=True)
         with store.batch() as batch:
-            state = entropy.declare(batch, import_folder(batch, folder, kind=kind), policies)
+            state = entropy.declare(
+                batch, import_path(batch, folder, rootfs=kind == "image", plain_files=True), policies
+            )
             batch.commit()
         return state
 

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal
 
 from trajfs.backends.folder import FolderBox
 from trajfs.backends.protocol import Box, File, Limit
-from trajfs.importing import import_folder
+from trajfs.importing import import_path
 from trajfs.mounts.mounter import Mounter
 from trajfs.state import State
 from trajfs.store import Store
@@ -57,7 +57,7 @@ class DriverBackend:
             cleanup.callback(self._store.close)
             (self._folder / "blank").mkdir()
             with self._store.batch() as batch:
-                self._blank = import_folder(batch, self._folder / "blank", kind="workspace")
+                self._blank = import_path(batch, self._folder / "blank", rootfs=False)
                 batch.commit()
             self._mounter = Mounter(self._store, self._folder / "mounts", self.driver)
             cleanup.callback(self._mounter.close)

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Protocol
 
 from trajcache.errors import InvalidInput
 from trajfs.importing.job import Job
@@ -30,24 +29,8 @@ _MAX_FILES = 100_000
 _MAX_LINKS = 8
 
 
-class ImageFiles(Protocol):
-    names: Collection[str]
-
-    def open(self, name: str) -> io.BufferedReader: ...
-
-
 def is_layout(names: Collection[str]) -> bool:
     return "oci-layout" in names and "index.json" in names
-
-
-def _is_image(files: ImageFiles) -> bool:
-    if is_layout(files.names):
-        return True
-    try:
-        with files.open("manifest.json") as file:
-            return bool(_DOCKER_MANIFEST.match(file.read(_SNIFFED_BYTES)))
-    except InvalidInput:
-        return False
 
 
 class _Folder:
@@ -69,7 +52,7 @@ class _Archive:
     def __init__(self, fd: int, members: dict[str, tuple[int, Member]]) -> None:
         self._fd = fd
         self._members = members
-        self.names: Collection[str] = members.keys()
+        self.names = members.keys()
 
     def open(self, name: str) -> io.BufferedReader:
         # Docker writes a layer that an image has twice as a link to the first.
@@ -83,6 +66,9 @@ class _Archive:
             start = posixpath.dirname(found) if stat.S_ISLNK(member.mode) else ""
             found = _plain(posixpath.join(start, os.fsdecode(member.link)))
         raise _missing(name)
+
+
+ImageFiles = _Folder | _Archive
 
 
 def in_folder(folder: Path, excluded: Collection[tuple[int, int]] = ()) -> ImageFiles | None:
@@ -112,6 +98,16 @@ def in_archive(file: io.BufferedReader, job: Job, cleanup: ExitStack) -> ImageFi
         return None
     files = _Archive(file.fileno() if source is file else _expanded(file, job, cleanup), members)
     return files if _is_image(files) else None
+
+
+def _is_image(files: ImageFiles) -> bool:
+    if is_layout(files.names):
+        return True
+    try:
+        with files.open("manifest.json") as file:
+            return bool(_DOCKER_MANIFEST.match(file.read(_SNIFFED_BYTES)))
+    except InvalidInput:
+        return False
 
 
 def _expanded(file: io.BufferedReader, job: Job, cleanup: ExitStack) -> int:

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from trajcache.errors import Forbidden, InvalidInput, NotFound, Refused, TrajCacheError, Unavailable
@@ -99,10 +100,8 @@ def _is_local(parts: re.Match[str]) -> bool:
 def _bytes_under(folder: Path) -> int:
     size = 0
     for path in folder.rglob("*"):
-        try:
+        with suppress(FileNotFoundError):
             size += path.stat().st_size
-        except FileNotFoundError:
-            continue
     return size
 
 

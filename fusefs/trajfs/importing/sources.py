@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trajcache.errors import Forbidden, InvalidInput, LimitExceeded, NotFound, Refused, TrajCacheError
 from trajfs.importing import image_files
-from trajfs.importing.folder import Identities, identities, read_folder
+from trajfs.importing.folder import identities, read_folder
 from trajfs.importing.image import read_image
 from trajfs.importing.job import DEFAULT_LIMITS, ImportLimits, Job, Progress
 from trajfs.importing.stat_cache import signature
@@ -52,8 +52,11 @@ def import_path(
 
     plain = job("image" if rootfs else "workspace")
     with naming_errors(label or str(source)), ExitStack() as cleanup:
-        excluded = _excluded(batch, source, exclude)
+        # Opening one of LMDB's files in its own process would drop the store's locks.
+        excluded = identities([batch.store.folder, *exclude])
         status = source.stat()
+        if (status.st_dev, status.st_ino) in excluded:
+            raise Refused("it is part of the store")
         if stat.S_ISDIR(status.st_mode):
             if not plain_files and (image := image_files.in_folder(source, excluded)):
                 return read_image(job("image"), image)
@@ -71,32 +74,6 @@ def import_path(
         if signature(os.fstat(fd)) != signature(status):
             raise Refused("it changed while it was read; import it again when it is complete")
         return plain.finish(unpacker.finish())
-
-
-def import_folder(
-    batch: Batch,
-    path: Path,
-    *,
-    kind: RootKind,
-    ignore_times: bool = False,
-    cache: Path | None = None,
-    exclude: Sequence[Path] = (),
-    limits: ImportLimits = DEFAULT_LIMITS,
-    progress: Progress | None = None,
-) -> State:
-    """Like `import_path`, but the folder is taken as plain files whatever it holds."""
-    job = Job(batch, kind, ignore_times, limits, progress)
-    with naming_errors(str(path)):
-        return job.finish(read_folder(job, path, cache, _excluded(batch, path, exclude)))
-
-
-def _excluded(batch: Batch, source: Path, exclude: Sequence[Path]) -> Identities:
-    # Opening one of LMDB's files in its own process would drop the store's locks.
-    excluded = identities([batch.store.folder, *exclude])
-    status = source.stat()
-    if (status.st_dev, status.st_ino) in excluded:
-        raise Refused("it is part of the store")
-    return excluded
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support import eventually
 from trajfs import blobs, entropy, trees
-from trajfs.importing import import_folder
+from trajfs.importing import import_path
 from trajfs.mounts import Mounter, anchors
 from trajfs.objects import CHUNK_BYTES, Kind
 
@@ -51,7 +51,7 @@ class Rig:
 
     def imported(self, folder, kind="image"):
         with self.store.batch() as batch:
-            state = import_folder(batch, folder, kind=kind)
+            state = import_path(batch, folder, rootfs=kind == "image", plain_files=True)
             batch.commit()
         return state
 
