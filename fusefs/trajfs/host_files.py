@@ -1,14 +1,15 @@
 """Writes to the host's files that are whole, or survive a power cut."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 
-def sync_path(path: Path) -> None:
+def sync_path(path: Path, sync: Callable[[int], None] = os.fsync) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)
 

@@ -181,7 +181,7 @@ class UserMounts:
                         )
                     elif state.id != lost.base.id:
                         _log.info("%s was last committed as %s", lost.path, state.id)
-                lost.discard()
+                self._mounter.discard(lost)
             except (TrajCacheError, OSError) as error:
                 _log.error("the changes in %s are kept, but could not be stored yet: %s", lost.path, error)
         for leftover in self._folder.glob("????????-????????"):

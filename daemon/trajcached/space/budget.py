@@ -159,7 +159,7 @@ class Budget:
 
     def _look(self) -> Usage:
         db, usage = self._db, measure(self._db)
-        db.mounter.limit_anchors(int(usage.limit * ANCHOR_SHARE))
+        db.mounter.anchors.most_bytes = int(usage.limit * ANCHOR_SHARE)
         # While there is room, work adds to the cache. So running out of it takes a new collection, at once.
         if not usage.is_exhausted:
             self._only_protected = False

@@ -135,13 +135,13 @@ class Collector:
     def _plan(self, survey: Survey, share: float) -> tuple[EvictionPlan, int, int]:
         """A plan to fill, the room that protected data leaves under the limit, and how much else may stay."""
         db, limit = self._db, self._limit(self._report.after)
-        db.mounter.evict_anchors(db.mounter.anchor_bytes() - int(limit * ANCHOR_SHARE * share))
+        db.mounter.anchors.evict(db.mounter.anchors.disk_bytes() - int(limit * ANCHOR_SHARE * share))
         plan = EvictionPlan(db, survey, self._pace)
         db.ledger.flush()
         usage = measure(db)
         if share == 0 or plan.protected_bytes + usage.anchors + usage.caches > limit:
             shutil.rmtree(db.store.folder / "imports", ignore_errors=True)
-            if db.mounter.evict_anchors(usage.anchors):
+            if db.mounter.anchors.evict(usage.anchors):
                 plan = EvictionPlan(db, survey, self._pace)
             usage = measure(db)
         fixed = plan.protected_bytes + usage.anchors + usage.caches + max(0, usage.ledger - plan.appraise())
@@ -157,7 +157,7 @@ def drop_anchors_of_removed(db: Holdings, removed: Collection[bytes]) -> None:
     """An anchor is a copy of a state's files, and keeps its objects too."""
     anchored = (state.id.raw for state in db.mounter.held_states())
     if any(key in removed and key not in db.graph.states for key in anchored):
-        db.mounter.evict_anchors(db.mounter.anchor_bytes())
+        db.mounter.anchors.evict(db.mounter.anchors.disk_bytes())
 
 
 def compact(db: Holdings, pace: Pace) -> None:

@@ -70,7 +70,7 @@ class Fsck:
         self._check_outputs(contents, pace)
         self._check_records(pace)
         if self._has_fixed:
-            db.mounter.evict_anchors(db.mounter.anchor_bytes())
+            db.mounter.anchors.evict(db.mounter.anchors.disk_bytes())
             with db.ledger.change() as change:
                 db.events.emit(change, "repaired")
             db.ledger.flush()

@@ -68,7 +68,7 @@ def measure(db: Holdings) -> Usage:
     return Usage(
         objects=tables["objects"],
         ledger=pages - tables["objects"] + sum(map(_allocated, folder.glob("journal.*"))),
-        anchors=db.mounter.anchor_bytes(),
+        anchors=db.mounter.anchors.disk_bytes(),
         caches=kept_mounts + sum(_allocated_under(folder / name) for name in ("imports", "scratch")),
         free_pages=max(0, _allocated(folder / "data.mdb") - pages),
         budget=disk.budget(db.config.disk_budget_bytes),

@@ -1,12 +1,13 @@
 """An anchor's folder: a plain layer, and what is recorded about it."""
 
-import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from trajfs.host_files import sync_path
 from trajfs.mounts import kernel
 from trajfs.mounts.plain import Stack
 from trajfs.mounts.protocol import encode
@@ -78,9 +79,7 @@ def is_durable(folder: Path) -> bool:
 
 
 def make_durable(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        kernel.sync_filesystem(fd)
-    finally:
-        os.close(fd)
-    (folder / _DURABLE).touch()
+    # It may have been evicted meanwhile.
+    with suppress(OSError):
+        sync_path(folder, kernel.sync_filesystem)
+        (folder / _DURABLE).touch()

@@ -58,6 +58,7 @@ class Line:
 
 class Anchors:
     def __init__(self, store: Store, folder: Path, janitor: Janitor) -> None:
+        # No larger anchor is built.
         self.most_bytes = sys.maxsize
         self._store = store
         self._folder = folder
@@ -148,6 +149,7 @@ class Anchors:
         return sum(record.disk_bytes for record in self._records())
 
     def evict(self, bytes_wanted: int) -> int:
+        """Drop anchors that no mount uses, least recently used first. Returns the bytes that will be freed."""
         freed = 0
         with self._lock:
             for _ in range(_DEEPEST_CHAIN):
@@ -177,7 +179,7 @@ class Anchors:
         if anchor.parent:
             anchor.parent.users += 1
         if not anchor_files.is_durable(anchor.folder):
-            later = threading.Timer(_SECONDS_BEFORE_SYNC, _make_durable, [anchor.folder])
+            later = threading.Timer(_SECONDS_BEFORE_SYNC, anchor_files.make_durable, [anchor.folder])
             later.daemon = True
             later.start()
 
@@ -307,9 +309,3 @@ class Anchors:
 
 def _key(state: State) -> bytes:
     return (state.tree.root.listing or Listing()).node + state.tree.links + state.shown
-
-
-def _make_durable(folder: Path) -> None:
-    # It may have been evicted meanwhile.
-    with suppress(OSError):
-        anchor_files.make_durable(folder)

@@ -60,7 +60,7 @@ class Mounter:
         self._janitor = Janitor(folder)
         self._clear_leftovers()
         self._servers = Servers(store, folder / "servers", self._source)
-        self._anchors = Anchors(store, folder / "anchors", self._janitor)
+        self.anchors = Anchors(store, folder / "anchors", self._janitor)
         self._overlay: OverlayDriver | None = None
         try:
             self._servers.release(self._servers.acquire())
@@ -134,21 +134,16 @@ class Mounter:
         with self._lock:
             return list(self._abandoned)
 
+    def discard(self, abandoned: Abandoned) -> None:
+        with self._lock:
+            if abandoned in self._abandoned:
+                self._abandoned.remove(abandoned)
+                self._janitor.discard(abandoned.folder)
+
     def check_disk(self) -> None:
         """Call before freeing space, or a step that has just found the disk full would pass for a sound one."""
         if self._overlay:
             self._overlay.disk.look()
-
-    def anchor_bytes(self) -> int:
-        return self._anchors.disk_bytes()
-
-    def limit_anchors(self, most_bytes: int) -> None:
-        """Build no anchor larger than this."""
-        self._anchors.most_bytes = most_bytes
-
-    def evict_anchors(self, bytes_wanted: int) -> int:
-        """Drop anchors that no mount uses, least recently used first. Returns the bytes that will be freed."""
-        return self._anchors.evict(bytes_wanted)
 
     def held_states(self) -> list[State]:
         """The states whose objects must stay in the store."""
@@ -160,7 +155,7 @@ class Mounter:
                 for state in (mount.plan.state, mount.base.state, mount.settled)
             ]
             held += [state for left in self._abandoned for state in (left.base, left.state)]
-        return list({state.id: state for state in held + self._anchors.states()}.values())
+        return list({state.id: state for state in held + self.anchors.states()}.values())
 
     def close(self) -> None:
         """Unmount everything. The writes of users' mounts stay, for the next start's `abandoned`."""
@@ -175,7 +170,7 @@ class Mounter:
                 mount.close()
             elif mount.abandon():
                 self._janitor.later(mount.backing.release)
-        self._anchors.close()
+        self.anchors.close()
         self._janitor.close()
         self._servers.close()
         if self._overlay:
@@ -185,12 +180,10 @@ class Mounter:
         with self._lock:
             if self._closed:
                 raise Refused("the daemon is shutting down")
-            if plan.at and plan.at in (other.at for other in self._plans()):
+            others = itertools.chain(self._arriving.values(), (mount.plan for mount in self._mounts))
+            if plan.at and plan.at in (other.at for other in others):
                 raise Refused(f"{plan.at} is already a mount point; unmount it or choose another folder")
             self._arriving[plan.folder] = plan
-
-    def _plans(self) -> list[MountSpec]:
-        return [*self._arriving.values(), *(mount.plan for mount in self._mounts)]
 
     def _prepare_mount_point(self, at: Path, owner: Owner | None) -> None:
         if at.is_relative_to(self._folder):
@@ -240,12 +233,6 @@ class Mounter:
 
         self._janitor.later(clean_up)
 
-    def _discard_abandoned(self, abandoned: Abandoned) -> None:
-        with self._lock:
-            if abandoned in self._abandoned:
-                self._abandoned.remove(abandoned)
-                self._janitor.discard(abandoned.folder)
-
     def _clear_leftovers(self) -> None:
         for entry in reversed(kernel.mount_table()):
             if entry.source == self._source:
@@ -257,7 +244,7 @@ class Mounter:
             (self._folder / name).mkdir(exist_ok=True)
         for folder in sorted((self._folder / "users").iterdir(), key=os.path.getmtime):
             if record := recovery.load(folder):
-                self._abandoned.append(Abandoned(folder, record, self._discard_abandoned))
+                self._abandoned.append(Abandoned(folder, record))
             else:
                 self._janitor.discard(folder)
 
@@ -267,7 +254,7 @@ class Mounter:
             if os.geteuid() != 0:
                 raise Refused("it needs a daemon that runs as root")
             overlay = OverlayDriver(
-                self._store, self._folder, self._source, self._servers, self._anchors, self._janitor
+                self._store, self._folder, self._source, self._servers, self.anchors, self._janitor
             )
             folder = self._folder / "steps" / "probe"
             folder.mkdir()

@@ -2,14 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from trajfs.entropy import PrivateFiles
-from trajfs.host_files import sync_path
+from trajfs.host_files import replace_file, sync_path
 from trajfs.mounts import fuse_driver, upper
 from trajfs.mounts.changes import Base, Intake
 from trajfs.mounts.mount import MountSpec
@@ -29,13 +28,8 @@ class Record(Struct, frozen=True):
     mounted_ns: int
 
     def save(self, folder: Path, *, durably: bool) -> None:
-        draft = folder / f"{_RECORD_FILE}.new"
-        draft.write_bytes(msgspec.msgpack.encode(self))
-        if durably:
-            sync_path(draft)
-        draft.rename(folder / _RECORD_FILE)
-        if durably:
-            sync_path(folder)
+        write = replace_file if durably else Path.write_bytes
+        write(folder / _RECORD_FILE, msgspec.msgpack.encode(self))
 
 
 def load(folder: Path) -> Record | None:
@@ -61,13 +55,12 @@ def make_durable(folder: Path) -> None:
 class Abandoned:
     """A user's mount that a crash or a shutdown ended. `state` is the last one that was settled."""
 
-    def __init__(self, folder: Path, record: Record, on_discard: Callable[["Abandoned"], None]) -> None:
+    def __init__(self, folder: Path, record: Record) -> None:
         self.path = Path(os.fsdecode(record.path))
         self.state = record.settled
         self.base = record.base
         self.folder = folder
         self._record = record
-        self._on_discard = on_discard
 
     def snapshot(self, batch: Batch) -> State:
         """What the mount held. Writes into entropy regions are left out."""
@@ -77,6 +70,3 @@ class Abandoned:
         changes = (upper.read_offline if upper.exists(plan) else fuse_driver.read_offline)(plan, intake)
         assembly = Assembly(intake, plan.top, changes, is_users=True)
         return assembly.state(self.state, record.mounted_ns, time.time_ns())
-
-    def discard(self) -> None:
-        self._on_discard(self)

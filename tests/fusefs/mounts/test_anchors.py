@@ -22,15 +22,15 @@ def test_an_anchor_changes_nothing_that_a_step_makes(overlay):
 def test_a_light_state_gets_none(overlay):
     overlay.run(overlay.state("touch f"), *[":"] * 6)
     overlay.restart()
-    assert overlay.mounter.anchor_bytes() == 0
+    assert overlay.mounter.anchors.disk_bytes() == 0
 
 
 def test_none_is_built_that_could_not_be_kept(overlay):
     state = overlay.state(BALLAST)
-    overlay.mounter.limit_anchors(1000)
+    overlay.mounter.anchors.most_bytes = 1000
     overlay.run(state, *[":"] * 20)
-    assert overlay.mounter.anchor_bytes() == 0
-    overlay.mounter.limit_anchors(1 << 30)
+    assert overlay.mounter.anchors.disk_bytes() == 0
+    overlay.mounter.anchors.most_bytes = 1 << 30
     assert overlay.anchor(state)
 
 
@@ -79,7 +79,7 @@ def test_tasks_share_one_copy_of_their_base(overlay, monkeypatch):
     monkeypatch.setattr(anchors, "LIGHTEST_GAP", 64)
     base = overlay.state(f"{BALLAST}; head -c 8M /dev/urandom >big")
     beneath = overlay.anchor(base)
-    base_bytes, tasks = overlay.mounter.anchor_bytes(), int(os.environ.get("TRAJCACHE_TASKS", 2))
+    base_bytes, tasks = overlay.mounter.anchors.disk_bytes(), int(os.environ.get("TRAJCACHE_TASKS", 2))
     for number in range(tasks):
         task = overlay.run(
             base, f"rm ballast/1; mkdir repo; cd repo; seq 100 | xargs touch; echo {number} >n"
@@ -89,15 +89,15 @@ def test_tasks_share_one_copy_of_their_base(overlay, monkeypatch):
         assert overlay.requests(mount, "ls -lR >/dev/null; cat repo/n; ls ballast | wc -l") < 20
         assert overlay.output.split() == [str(number), str(2 * anchors.LIGHTEST_ANCHOR - 1)]
     assert len(list(overlay.home.glob("anchors/*/tree/big"))) == 1
-    assert overlay.mounter.anchor_bytes() - base_bytes < tasks * base_bytes // 20
+    assert overlay.mounter.anchors.disk_bytes() - base_bytes < tasks * base_bytes // 20
     overlay.restart()
     mount = overlay.mount(task)
     assert mount.arrangement == own
-    overlay.mounter.evict_anchors(1 << 40)
+    overlay.mounter.anchors.evict(1 << 40)
     assert len(overlay.mounter.held_states()) == 2 and (mount.path / "big").stat().st_size == 8 << 20
     overlay.restart()
-    overlay.mounter.evict_anchors(1 << 40)
-    assert overlay.mounter.anchor_bytes() == 0
+    overlay.mounter.anchors.evict(1 << 40)
+    assert overlay.mounter.anchors.disk_bytes() == 0
 
 
 def test_layers_over_layers_show_their_state(overlay, monkeypatch):
@@ -158,10 +158,10 @@ def test_an_anchor_that_may_not_have_reached_the_disk_is_dropped_after_a_reboot(
     [marker] = eventually(lambda: list(overlay.home.glob("anchors/*/durable")), "it is on the disk")
     monkeypatch.setattr(kernel, "boot_id", lambda: "another")
     overlay.restart()
-    assert overlay.mounter.anchor_bytes()
+    assert overlay.mounter.anchors.disk_bytes()
     marker.unlink()
     overlay.restart()
-    assert overlay.mounter.anchor_bytes() == 0
+    assert overlay.mounter.anchors.disk_bytes() == 0
 
 
 def test_tracked_files_are_copied_first_and_not_in_the_second_in_which_the_anchor_is_finished(overlay):
@@ -179,14 +179,14 @@ def test_tracked_files_are_copied_first_and_not_in_the_second_in_which_the_ancho
 def test_only_idle_anchors_are_evicted(overlay):
     state = overlay.state(BALLAST)
     overlay.anchor(state)
-    size = overlay.mounter.anchor_bytes()
+    size = overlay.mounter.anchors.disk_bytes()
     assert size > 0 and overlay.mounter.held_states() == [state]
     mount = overlay.mount(state)
     before = survey(mount.path, skip=b"")
-    assert overlay.mounter.evict_anchors(size) == 0
+    assert overlay.mounter.anchors.evict(size) == 0
     overlay.restart()
-    assert overlay.mounter.evict_anchors(1) == size
-    assert overlay.mounter.anchor_bytes() == 0 and overlay.mounter.held_states() == []
+    assert overlay.mounter.anchors.evict(1) == size
+    assert overlay.mounter.anchors.disk_bytes() == 0 and overlay.mounter.held_states() == []
     assert survey(overlay.mount(state).path, skip=b"") == before
 
 
@@ -195,7 +195,7 @@ def test_recovery_needs_no_anchor(overlay):
     overlay.anchor(state)
     sh(overlay.mount(state, at=overlay.new_folder()).path, "echo 2 >>p; rm p")
     overlay.restart()
-    assert overlay.mounter.evict_anchors(1)
+    assert overlay.mounter.anchors.evict(1)
     assert overlay.read(overlay.recovered()[1], b"q") == b"1\n2\n"
 
 

@@ -43,7 +43,7 @@ STEPS = [
 def rigs(make_shared_rig):
     """Three ways to mount one state, whose set-up has run git."""
     fuse, cold, anchored = map(make_shared_rig, ("fuse", "overlay", "overlay"))
-    cold.mounter.limit_anchors(0)
+    cold.mounter.anchors.most_bytes = 0
     state = fuse.run(fuse.state(BALLAST), *WORK_TREES.values())
     anchored.anchor(state)
     return {"fuse": fuse, "cold": cold, "anchored": anchored}, state

@@ -167,5 +167,5 @@ def test_a_mount_behaves_as_a_plain_folder(make_rig, arrangement):
                 abandoned, recovered = rig.recovered()
                 assert abandoned.state == state
                 assert recovered.id.content == rig.imported(model).id.content
-                abandoned.discard()
+                rig.mounter.discard(abandoned)
             mount.close()

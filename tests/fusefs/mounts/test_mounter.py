@@ -187,7 +187,7 @@ def test_a_crash_keeps_a_users_writes(rig):
     assert rig.read(recovered, b"workspace/f") == b"1\n2\n3\n"
     assert rig.entry(recovered, b"workspace/e/g") and not rig.entry(recovered, b"workspace/id")
     assert {state.id, abandoned.state.id} == {held.id for held in rig.mounter.held_states()}
-    abandoned.discard()
+    rig.mounter.discard(abandoned)
     rig.restart()
     assert rig.mounter.abandoned() == []
 

@@ -7,12 +7,11 @@ another takes over only while a handler waits.
 import os
 import select
 import sys
-import threading
 import time
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -24,6 +23,7 @@ lowlevel = sys.modules[__name__]
 _LOOK_SECONDS = 80e-6
 
 _poller = select.epoll()
+_threads = ThreadPoolExecutor(256)
 _callbacks: dict[int, Callable[[], None]] = {}
 _ready: deque[Worker] = deque()
 _idle: Waiters = []
@@ -45,17 +45,8 @@ def wake(waiters: Waiters) -> None:
 
 
 async def in_thread(work: Callable[[], None]) -> None:
-    outcome: Future[None] = Future()
     waiters: Waiters = []
     done = os.eventfd(0)
-
-    def run() -> None:
-        try:
-            work()
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
-        os.eventfd_write(done, 1)
 
     def finish() -> None:
         _poller.unregister(done)
@@ -64,7 +55,8 @@ async def in_thread(work: Callable[[], None]) -> None:
         wake(waiters)
 
     watch(done, finish)
-    threading.Thread(target=run, daemon=True).start()
+    outcome = _threads.submit(work)
+    outcome.add_done_callback(lambda _: os.eventfd_write(done, 1))
     await wait_in(waiters)
     outcome.result()
 
