@@ -50,129 +50,135 @@ class Lower(Struct):
 
 
 class Lowers:
+    """What the layers of all mounts have in common."""
+
     def __init__(self, store: Store, folder: Path, servers: Servers, janitor: Janitor) -> None:
         self.shared = SharedLayers()
-        self._store = store
+        self.store = store
+        self.servers = servers
+        self.times_mounted = lru_cache(256)(lambda key: itertools.count())
         self._folder = folder / COPIES
-        self._servers = servers
         self._janitor = janitor
-        self._times_mounted = lru_cache(256)(lambda key: itertools.count())
 
-    def make(self, held: ExitStack, plan: MountSpec, anchor: Anchor | None, *, copies: bool) -> Lower | None:
+    def plain_layer(self, held: ExitStack, key: Hashable, fill: Callable[[Path], None]) -> Path:
+        def make() -> Layer:
+            folder = self._folder / uuid.uuid4().hex[:16]
+            folder.mkdir(parents=True)
+            try:
+                fill(folder)
+            except BaseException:
+                self._janitor.discard(folder)
+                raise
+            return Layer(folder, lambda: self._janitor.discard(folder), is_on_disk=True)
+
+        return self.shared.share(held, key, make).path
+
+    def view_layer(self, server: Server, view: AddView) -> Layer:
+        path = self.servers.add_view(server, view)
+        return Layer(path, lambda: self.servers.drop_view(server, view.name))
+
+
+class Layering:
+    """Makes one mount's layers, which last until `held` closes."""
+
+    def __init__(self, lowers: Lowers, held: ExitStack, plan: MountSpec, anchor: Anchor | None) -> None:
+        self._lowers, self._held, self._plan, self._anchor = lowers, held, plan, anchor
+        self._store, self._tree = lowers.store, plan.state.tree
+        self._beneath = anchor.stack if anchor else None
+        self._under = self._beneath.tree if self._beneath else None
+
+    def make(self, *, copies: bool) -> Lower | None:
         """None if this mount needs the fuse driver. `copies` asks for the difference in a plain layer.
 
         Raises NeedsStoredStamps.
         """
-        store, tree, beneath = self._store, plan.state.tree, anchor.stack if anchor else None
-        sparse = sparse_files(store, tree, beneath.tree if beneath else None)
+        tree, under, top = self._tree, self._under, self._plan.top
+        sparse = sparse_files(self._store, tree, under)
         if sparse is None:
             return None
-        stack = Stack(tree, beneath.folders if beneath else ())
-        arrangement = f"overlay+anchor:{anchor.folder.name}" if anchor else "overlay"
-        differs = (
-            not beneath or tree.root.listing != beneath.tree.root.listing or tree.links != beneath.tree.links
-        )
+        stack = Stack(tree, self._beneath.folders if self._beneath else ())
+        arrangement = f"overlay+anchor:{self._anchor.folder.name}" if self._anchor else "overlay"
+        differs = not under or tree.root.listing != under.root.listing or tree.links != under.links
         copy = None
         try:
             if sparse:
-                folder = self._sparse_layer(held, plan, sparse)
-                stack, arrangement = (
-                    Stack(tree, (folder, *stack.folders)),
-                    f"{arrangement}+sparse:{folder.name}",
-                )
+                folder = self._sparse_layer(sparse)
+                stack = Stack(tree, (folder, *stack.folders))
+                arrangement += f"+sparse:{folder.name}"
             copies = copies and differs and not sparse
-            repositories = self._repositories(plan, beneath, sparse, copies)
-            doubtful = self._doubtful(plan, repositories) if copies else set()
+            repositories = self._repositories(sparse, copies)
+            doubtful = self._doubtful(repositories) if copies else set()
             if copies and len(doubtful) <= _MOST_COVERED:
                 # An object that is not here yet, or is damaged, is left for the program that reads it.
                 with suppress(Damaged):
-                    copy = self._difference_layer(held, plan, beneath, stack, repositories)
+                    copy = self._difference_layer(stack, repositories)
                     differs, arrangement = False, f"{arrangement}+copy:{copy.name}"
             if differs:
-                copy = self._index_layer(held, plan, beneath, stack, repositories, sparse)
+                copy = self._index_layer(stack, repositories, sparse)
         except OSError:
             # A state can hold longer paths and larger xattrs than a plain folder takes.
-            return self.make(held, plan, anchor, copies=False) if copies else None
-        regions, view, watch = self._views(
-            held, plan, beneath, differs, tuple(sparse), set() if differs else doubtful
-        )
-        shown = [plain.shown(folder, plan.top) for folder in stack.folders]
-        paths = [*regions, *([plain.shown(copy, plan.top)] if copy else []), *view, *shown]
+            return self.make(copies=False) if copies else None
+        regions, view, watch = self._views(differs, tuple(sparse), set() if differs else doubtful)
+        shown = [plain.shown(folder, top) for folder in stack.folders]
+        paths = [*regions, *([plain.shown(copy, top)] if copy else []), *view, *shown]
         everything = Stack(tree, (copy, *stack.folders) if copy else stack.folders)
-        indexes = self._served_indexes(everything, beneath, copy, repositories)
+        indexes = self._served_indexes(everything, copy, repositories)
         return Lower(
             paths, everything.folders, arrangement, watch, differs, indexes, len(doubtful) > _MOST_COVERED
         )
 
     def _served_indexes(
-        self, everything: Stack, beneath: Stack | None, copy: Path | None, repositories: list[Repository]
+        self, everything: Stack, copy: Path | None, repositories: list[Repository]
     ) -> dict[bytes, tuple[Blob, bytes]]:
-        indexes, own = {}, Stack(everything.tree, (copy,) if copy else ())
+        indexes, own = {}, Stack(self._tree, (copy,) if copy else ())
         for each in repositories:
-            earlier = beneath and trees.lookup(self._store, beneath.tree.root, each.index_path)
+            earlier = self._under and trees.lookup(self._store, self._under.root, each.index_path)
             file = (everything if earlier == each.index_entry else own).find(each.index_path)
             if file and each.index_entry.blob:
                 indexes[each.index_path] = each.index_entry.blob, file
         return indexes
 
-    def _repositories(
-        self, plan: MountSpec, beneath: Stack | None, sparse: dict[bytes, Entry], copies: bool
-    ) -> list[Repository]:
+    def _repositories(self, sparse: dict[bytes, Entry], copies: bool) -> list[Repository]:
         """Those that have files in a plain layer."""
-        store, tree = self._store, plan.state.tree
+        store, tree = self._store, self._tree
         work_trees = git_layers.work_trees_in(store, tree.root, with_ancestors(sparse))
         if copies:
-            work_trees.update(plain.work_trees(store, tree, beneath.tree if beneath else None))
-        elif beneath:
-            ours, theirs = (each.root.listing or Listing() for each in (tree, beneath.tree))
+            work_trees.update(plain.work_trees(store, tree, self._under))
+        elif self._under:
+            ours, theirs = (each.root.listing or Listing() for each in (tree, self._under))
             work_trees.update(git_layers.new_work_trees(store, ours, theirs))
-        return git_layers.repositories(store, tree, beneath, work_trees)
+        return git_layers.repositories(store, tree, self._beneath, work_trees)
 
-    def _doubtful(self, plan: MountSpec, repositories: list[Repository]) -> set[bytes]:
+    def _doubtful(self, repositories: list[Repository]) -> set[bytes]:
         """Git would miss an edit to a copy that is made in the copy's own second, so these stay on FUSE."""
         paths = {path for repository in repositories for path in repository.doubtful_paths()}
-        if paths and plan.state.tree.links:
-            links = links_of(self._store, plan.state.tree.links)
+        if paths and self._tree.links:
+            links = links_of(self._store, self._tree.links)
             paths.update(*(links.groups[links.group_of[path]] for path in paths & links.group_of.keys()))
         return paths
 
-    def _sparse_layer(self, held: ExitStack, plan: MountSpec, files: dict[bytes, Entry]) -> Path:
-        tree = plan.state.tree
+    def _sparse_layer(self, files: dict[bytes, Entry]) -> Path:
+        def fill(folder: Path) -> None:
+            plain.write_layer(self._store, self._tree, folder, only=with_ancestors([self._plan.top, *files]))
+
+        links = self._tree.links if any(entry.links > 1 for entry in files.values()) else b""
+        return self._lowers.plain_layer(self._held, (tuple(files.items()), self._plan.top, links), fill)
+
+    def _difference_layer(self, stack: Stack, repositories: list[Repository]) -> Path:
+        store, tree, beneath = self._store, self._tree, self._beneath
 
         def fill(folder: Path) -> None:
-            plain.write_layer(self._store, tree, folder, only=with_ancestors([plan.top, *files]))
-
-        linked = any(entry.links > 1 for entry in files.values())
-        return self._plain_layer(held, (tuple(files.items()), plan.top, tree.links if linked else b""), fill)
-
-    def _difference_layer(
-        self,
-        held: ExitStack,
-        plan: MountSpec,
-        beneath: Stack | None,
-        stack: Stack,
-        repositories: list[Repository],
-    ) -> Path:
-        store, tree = self._store, plan.state.tree
-
-        def fill(folder: Path) -> None:
-            plain.write_layer(store, tree, folder, beneath=beneath.tree if beneath else None, downloads=False)
+            plain.write_layer(store, tree, folder, beneath=self._under, downloads=False)
             for each in repositories:
                 if data := git_layers.served_index(store, tree, each, beneath, stack, lambda path: False):
                     plain.overwrite(store, tree, folder, each.index_path, data)
 
-        return self._plain_layer(held, ("difference", tree, stack.folders), fill)
+        return self._lowers.plain_layer(self._held, ("difference", tree, stack.folders), fill)
 
     def _index_layer(
-        self,
-        held: ExitStack,
-        plan: MountSpec,
-        beneath: Stack | None,
-        stack: Stack,
-        repositories: list[Repository],
-        sparse: dict[bytes, Entry],
+        self, stack: Stack, repositories: list[Repository], sparse: dict[bytes, Entry]
     ) -> Path | None:
-        store, tree = self._store, plan.state.tree
+        store, tree, beneath, plan = self._store, self._tree, self._beneath, self._plan
         key = "indexes", tree, plan.top, stack.folders
 
         def served() -> dict[bytes, bytes]:
@@ -189,57 +195,35 @@ class Lowers:
             if any(path in sparse for each in repositories for path in each.doubtful_paths()):
                 plain.wait_for_next_second(kernel.file_clock_ns())
 
-        indexes = None if key in self.shared else served()
-        return None if indexes == {} else self._plain_layer(held, key, fill)
-
-    def _plain_layer(self, held: ExitStack, key: Hashable, fill: Callable[[Path], None]) -> Path:
-        def make() -> Layer:
-            folder = self._folder / uuid.uuid4().hex[:16]
-            folder.mkdir(parents=True)
-            try:
-                fill(folder)
-            except BaseException:
-                self._janitor.discard(folder)
-                raise
-            return Layer(folder, lambda: self._janitor.discard(folder), is_on_disk=True)
-
-        return self.shared.share(held, key, make).path
+        indexes = None if key in self._lowers.shared else served()
+        return None if indexes == {} else self._lowers.plain_layer(self._held, key, fill)
 
     def _views(
-        self,
-        held: ExitStack,
-        plan: MountSpec,
-        beneath: Stack | None,
-        differs: bool,
-        omitted: tuple[bytes, ...],
-        covered: set[bytes],
+        self, differs: bool, omitted: tuple[bytes, ...], covered: set[bytes]
     ) -> tuple[list[Path], list[Path], Watch | None]:
         """The view of the regions and of `covered`, and that of the difference. Each may be absent."""
+        lowers, held, plan, beneath = self._lowers, self._held, self._plan, self._beneath
         if not (differs or plan.added or covered):
             return [], [], None
-        tree, top, servers = plan.state.tree, plan.top_entry(self._store), self._servers
-        key = tree, plan.top, beneath.tree if beneath else None
-        server = servers.acquire(prefer=lambda server: (key, server) in self.shared)
+        tree, top, servers = plan.state.tree, plan.top_entry(self._store), lowers.servers
+        key = tree, plan.top, self._under
+        server = servers.acquire(prefer=lambda server: (key, server) in lowers.shared)
         held.callback(servers.release, server)
         view = AddView(servers.new_name(), top, plan.top, tree.links, omitted=omitted)
         if beneath and (under := trees.lookup(self._store, beneath.tree.root, plan.top)):
             view.under, view.under_links = under.listing, beneath.tree.links
         own, shared, is_new = [], [], True
         # Every layer of FUSE costs lookups, so the regions share one with a difference that is mounted only once.
-        is_joint = differs and beneath and plan.added and next(self._times_mounted(key)) == 0
+        is_joint = differs and beneath and plan.added and next(lowers.times_mounted(key)) == 0
         if differs and not is_joint:
-            shared = [self.shared.share(held, (key, server), lambda: self._view_layer(server, view)).path]
+            shared = [lowers.shared.share(held, (key, server), lambda: lowers.view_layer(server, view)).path]
             is_new = shared[0].parent.name == view.name
         if plan.added or covered:
             if not is_joint:
                 view = AddView(servers.new_name(), top, plan.top, tree.links, (), top.listing, tree.links)
             view.added, view.covered = tuple(plan.added.values()), tuple(covered)
-            layer = self._view_layer(server, view)
+            layer = lowers.view_layer(server, view)
             held.callback(layer.drop)
             own = [layer.path]
         watch = Watch(server, [path.parent.name for path in own + shared], shared=not is_new)
         return ([], own, watch) if is_joint else (own, shared, watch)
-
-    def _view_layer(self, server: Server, view: AddView) -> Layer:
-        path = self._servers.add_view(server, view)
-        return Layer(path, lambda: self._servers.drop_view(server, view.name))

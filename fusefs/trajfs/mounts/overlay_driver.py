@@ -16,7 +16,7 @@ from trajfs.mounts.changes import Intake
 from trajfs.mounts.disk import DiskWatch
 from trajfs.mounts.git_layers import NeedsStoredStamps
 from trajfs.mounts.janitor import Janitor
-from trajfs.mounts.lower import Lower, Lowers
+from trajfs.mounts.lower import Layering, Lower, Lowers
 from trajfs.mounts.mount import MountSpec, Observation
 from trajfs.mounts.notices import Notices
 from trajfs.mounts.protocol import Fault
@@ -205,7 +205,7 @@ class OverlayDriver:
             self.ask_for_copy(state.tree)
         for beneath, wanted in ((anchor, copies), (None, False)):
             with suppress(NeedsStoredStamps, Damaged):
-                lower = self._lowers.make(held, plan, beneath, copies=wanted)
+                lower = Layering(self._lowers, held, plan, beneath).make(copies=wanted)
                 if lower and (copies or beneath is not anchor) and lower.has_difference_on_fuse:
                     lower.can_be_copied = False
                 return lower
@@ -214,7 +214,7 @@ class OverlayDriver:
     def probe(self, plan: MountSpec) -> None:
         """The kernel drops an option that it cannot honour, and mounts all the same."""
         with ExitStack() as held:
-            lower = self._lowers.make(held, plan, None, copies=False)
+            lower = Layering(self._lowers, held, plan, None).make(copies=False)
             assert lower is not None
             (plan.folder / plain.TREE).mkdir()
             self._mount(plan, plan.state.tree.root, [*lower.paths, plan.folder / plain.TREE])
