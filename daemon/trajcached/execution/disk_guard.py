@@ -31,7 +31,7 @@ class DiskGuard:
 
     def __init__(self, containers: Containers, config: Config) -> None:
         self._containers, self._config = containers, config
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # At the last look: each container's unstored bytes and all of its bytes, and what was free but for the first.
         self._unstored: dict[Container, int] = {}
         self._sizes: dict[Container, int] = {}
@@ -49,7 +49,9 @@ class DiskGuard:
 
     def close_idle(self, bytes_wanted: int | None = None) -> None:
         with self._lock:
-            self._close_idle(bytes_wanted)
+            self._note_sizes()
+            self._containers.close_idle(bytes_wanted)
+            self._note_sizes()
 
     def would_crowd_the_store(self, container: Container) -> bool:
         """Whether its unstored writes would take over half of the budget. It measures them."""
@@ -100,13 +102,8 @@ class DiskGuard:
             return max(_HARMLESS_BYTES, free - disk.floor)
 
         if unstored > spare():
-            self._close_idle(None)
+            self.close_idle()
         return unstored <= spare()
-
-    def _close_idle(self, bytes_wanted: int | None) -> None:
-        self._note_sizes()
-        self._containers.close_idle(bytes_wanted)
-        self._note_sizes()
 
     def _note_sizes(self) -> None:
         sizes = {each: each.mount.kept_bytes + self._unstored.get(each, 0) for each in self._containers.all()}

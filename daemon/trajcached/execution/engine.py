@@ -150,7 +150,11 @@ class Engine:
     ) -> StepOutcome | None:
         """None if other work has moved the rollout on before the step was judged."""
         key = await self.key_in_task(parent, call)
-        ask_remote, judge = self._remote.is_set, partial(self.judge, rollout, call, key)
+        ask_remote = self._remote.is_set
+
+        def judge() -> Judgement:
+            return self.judge(rollout, call, key)
+
         with self.flights.joining(key) as flight:
             while True:
                 with self._ledger.change() as change:
@@ -161,7 +165,6 @@ class Engine:
                         return self.take_hit(change, rollout, call, judgement)
                 if call.awaits_plainness and judgement.cause not in ("live", "private", "mixed"):
                     call = await self.with_plainness_in_task(parent, call)
-                    judge = partial(self.judge, rollout, call, key)
                     continue
                 if not flight.has_room(judgement.runs_needed):
                     with rollout.callers.until_overlap():
@@ -172,15 +175,12 @@ class Engine:
                         lead.enter_context(flight.leading())
                     if ask_remote and judgement.runs_needed:
                         ask_remote = False
-                        if await in_thread(partial(self._judge_with_remote, key, judge)) != judgement:
+                        if await in_thread(lambda _: self._remote.judge_step(key, judge)) != judgement:
                             continue
                     outcome = await self.execute(rollout, call, judgement, transcript, parent)
                     if outcome.not_recorded:
                         flight.failed(for_good=outcome.not_recorded.lasting)
                     return outcome
-
-    def _judge_with_remote(self, key: bytes, judge: Callable[[], Judgement], _: object) -> Judgement:
-        return self._remote.judge_step(key, judge)
 
     async def execute(
         self,

@@ -43,7 +43,9 @@ class LiveProcesses:
             container = self._containers.busy(rollout.key)
             if container is None:
                 if not self._graph.is_checkpoint(rollout.head):
-                    self._revive(rollout)
+                    # It is live by its history, but has no processes here.
+                    cause = "the replay left none" if rollout.key in self._containers else RESTARTED
+                    self._recorder.note_no_processes(rollout, cause)
             elif container.running:
                 return
             elif container.fault:
@@ -147,11 +149,6 @@ class LiveProcesses:
             and not self._containers.busy(rollout.key)
             and self._graph.is_checkpoint(rollout.head)
         )
-
-    def _revive(self, rollout: Rollout) -> None:
-        """The rollout is live by its history, but has no processes here."""
-        was_replayed = rollout.key in self._containers
-        self._recorder.note_no_processes(rollout, "the replay left none" if was_replayed else RESTARTED)
 
     def _save(
         self, rollout: Rollout, work: Saved, *, has_processes: bool, memory: TakeMemory | None = None

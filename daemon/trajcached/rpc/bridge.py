@@ -18,11 +18,6 @@ Emit = Callable[[Any], None]
 STOPPING = "the daemon is stopping"
 
 
-class _Done:
-    def __init__(self, result: outcome.Outcome[Any]) -> None:
-        self.result = result
-
-
 class Job(Generic[T]):
     """Iterate to get what the work emits. At the end that raises the work's error, or sets `result`."""
 
@@ -32,9 +27,9 @@ class Job(Generic[T]):
         self.queue: SimpleQueue[Any] = SimpleQueue()
 
     def __iter__(self) -> Iterator[Any]:
-        while not isinstance(item := self.queue.get(), _Done):
+        while not isinstance(item := self.queue.get(), outcome.Outcome):
             yield item
-        self.result = item.result.unwrap()
+        self.result = item.unwrap()
 
 
 class Bridge:
@@ -74,14 +69,14 @@ class Bridge:
             except Exception as error:
                 result = outcome.Error(error)
             finally:
-                queue.put(_Done(result))
+                queue.put(result)
                 self._scopes.discard(scope)
                 if self.is_draining and not self._scopes:
                     self._idle.set()
 
         def spawn() -> None:
             if self.is_draining:
-                queue.put(_Done(outcome.Error(Unavailable(STOPPING))))
+                queue.put(outcome.Error(Unavailable(STOPPING)))
             else:
                 self._scopes.add(scope)
                 self._nursery.start_soon(job)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 
 import grpc
+from msgspec.structs import asdict
 
 from trajcache.errors import InvalidInput
 from trajcache.v1 import trajcache_pb2 as pb
@@ -47,10 +48,7 @@ class OversightCalls(CallGroup):
         quarantine = self.parts.quarantine
         quarantine.lift(set(request.lift))
         return pb.QuarantineResponse(
-            tools=[
-                pb.QuarantinedTool(tool=each.tool, report=each.report, time_ns=each.time_ns)
-                for each in quarantine.offences()
-            ]
+            tools=[pb.QuarantinedTool(**asdict(each)) for each in quarantine.offences()]
         )
 
     def Watch(self, request: pb.WatchRequest, context: grpc.ServicerContext) -> Iterator[pb.WatchResponse]:
@@ -66,12 +64,7 @@ class OversightCalls(CallGroup):
             if events:
                 yield pb.WatchResponse(
                     missed=missed if counts_missed else 0,
-                    events=[
-                        pb.Event(
-                            sequence=each.sequence, time_ns=each.time_ns, kind=each.kind, details=each.details
-                        )
-                        for each in events
-                    ],
+                    events=[pb.Event(**asdict(each)) for each in events],
                 )
                 cursor, counts_missed = events[-1].sequence, True
             else:

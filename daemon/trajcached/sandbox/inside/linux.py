@@ -37,7 +37,6 @@ _FAULTS = (
     errno.ENFILE,
 )
 
-# Scripts seldom use so high a number.
 # Above the numbers that scripts use, and below any limit that `ulimit -n` would set.
 EXTRA_DESCRIPTOR = 21
 

@@ -97,9 +97,8 @@ class Walls:
             own_hosts = path == "/etc/hosts" and stat.S_ISREG(found.st_mode) and found.st_size
             if not own_hosts and not stat.S_ISDIR(found.st_mode):
                 linux.attach(self._parts[path], path)
-        for (
-            path
-        ) in kernel_folders.FOLDERS:  # /proc comes last, so no symlink can lead through its magic links
+        # /proc comes last, so no symlink can lead through its magic links.
+        for path in kernel_folders.FOLDERS:
             if not stat.S_ISDIR(_mount_point(path, stat.S_IFDIR | 0o755).st_mode):
                 raise OSError(f"{path} is not a folder")
             linux.attach(self._parts[path], path)
