@@ -13,6 +13,7 @@ from pathlib import Path
 from trajcache.errors import Refused
 from trajcached.sandbox.inside.processes import read
 from trajcached.sandbox.steps import Cap, Caps
+from trajfs.mounts.kernel import MountEntry, mount_table
 
 _PREFIX = "trajcache-"
 _DAEMON_LEAF = "daemon"
@@ -179,7 +180,7 @@ class Groups:
 
     @classmethod
     def if_writable(cls) -> "Groups | None":
-        own = own_groups(Path("/proc/self/cgroup").read_text(), Path("/proc/self/mountinfo").read_text())
+        own = own_groups(os.fsdecode(read("/proc/self/cgroup")), mount_table())
         with contextlib.suppress(OSError):
             if all(controller in own for controller in _NEEDED):
                 return cls({name: own[name] for name in (*_NEEDED, *_WANTED) if name in own})
@@ -218,7 +219,7 @@ class Groups:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
-def own_groups(memberships: str, mountinfo: str) -> dict[str, Path]:
+def own_groups(memberships: str, mounts: list[MountEntry]) -> dict[str, Path]:
     """This process's folder for each version 1 controller, and under "" its version 2 folder.
 
     A hierarchy may also be mounted in passing, as by a container tool, so the usual place wins, and else the first.
@@ -228,10 +229,8 @@ def own_groups(memberships: str, mountinfo: str) -> dict[str, Path]:
         _, controllers, path = line.split(":", 2)
         paths.update(dict.fromkeys(controllers.split(","), Path(path)))
     folders: dict[str, Path] = {}
-    for line in mountinfo.splitlines():
-        fields = line.split(" ")
-        root, mount_point, kind, options = fields[3], Path(fields[4]), fields[-3], fields[-1]
-        for controller in {"cgroup": options.split(","), "cgroup2": [_UNIFIED]}.get(kind, []):
+    for root, mount_point, kind, _, options in mounts:
+        for controller in {"cgroup": options, "cgroup2": [_UNIFIED]}.get(kind, []):
             wins = controller not in folders or mount_point.is_relative_to(_USUAL_MOUNTS)
             if wins and controller in paths and paths[controller].is_relative_to(root):
                 folders[controller] = mount_point / paths[controller].relative_to(root)

@@ -39,7 +39,11 @@ _Handle, _Int = ctypes.c_uint * (2 + _MAX_HANDLE_BYTES // 4), ctypes.c_int * 1
 
 
 class MountEntry(NamedTuple):
+    """`root` is the folder of its filesystem that it shows at `path`."""
+
+    root: str
     path: Path
+    kind: str
     source: str
     options: list[str]
 
@@ -92,12 +96,18 @@ def unmount(path: Path, *, force: bool = True) -> None:
 
 
 def mount_table() -> list[MountEntry]:
+    return parse_mounts(Path("/proc/self/mountinfo").read_bytes())
+
+
+def parse_mounts(mountinfo: bytes) -> list[MountEntry]:
     def unescape(field: bytes) -> str:
         return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))
 
-    rows = (line.split(b" ") for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n") if line)
+    rows = (line.split(b" ") for line in mountinfo.split(b"\n") if line)
+    fields = (map(unescape, row[3:5] + row[-3:]) for row in rows)
     return [
-        MountEntry(Path(unescape(row[4])), unescape(row[-2]), unescape(row[-1]).split(",")) for row in rows
+        MountEntry(root, Path(path), kind, source, rest.split(","))
+        for root, path, kind, source, rest in fields
     ]
 
 
