@@ -32,6 +32,12 @@ def test_importing_the_package_leaves_pyfuse3_out():
     )
 
 
+def test_programs_that_sync_at_once_in_a_users_mount_all_finish(rig):
+    mount = rig.mount(rig.state(), at=rig.new_folder())
+    script = "for n in $(seq 16); do echo $n | dd of=$n conv=fsync status=none && echo synced & done; wait"
+    assert subprocess.check_output(["sh", "-c", script], cwd=mount.path, timeout=60) == b"synced\n" * 16
+
+
 def test_bad_mount_points_are_refused(rig):
     state, folder = rig.state(), rig.new_folder()
     (folder / "file").touch()
