@@ -11,7 +11,7 @@ from trajcache.client import results
 from trajcache.client.forking import label_text
 from trajcache.client.host_files import pieces_of, replacing, write_pieces
 from trajcache.client.importing import OnProgress, import_request, run_import
-from trajcache.client.options import Target, Word, encoded, named_path, target_text
+from trajcache.client.options import Target, Word, decoded, encoded, named_path, target_text
 from trajcache.client.results import Change, FileInfo, Imported, Result
 from trajcache.connection import Connection
 from trajcache.errors import InvalidInput
@@ -92,7 +92,7 @@ class FileCalls:
     def write_file(
         self, target: Target, path: Word, contents: str | bytes, *, mode: int = 0, owner: Owner | None = None
     ) -> Result:
-        return self.write_files(target, {os.fsdecode(path): contents}, mode=mode, owner=owner)
+        return self.write_files(target, {decoded(path): contents}, mode=mode, owner=owner)
 
     def get(self, target: Target, source: Word, destination: Word) -> list[bytes]:
         """Copy a file or folder to exactly that path on this machine. Returns the special files left out."""

@@ -7,6 +7,7 @@ import tarfile
 from collections.abc import Iterator
 
 from trajcache.client.host_files import chunks, naming_errors, walk
+from trajcache.client.options import decoded
 from trajcache.errors import Refused
 
 _TYPES = {
@@ -33,7 +34,7 @@ def folder_tar(top: bytes, rootfs: bool) -> Iterator[bytes]:
             first = first_links.setdefault((status.st_dev, status.st_ino), header.name)
             if first != header.name:
                 header.type, header.linkname, header.size = tarfile.LNKTYPE, first, 0
-        yield header.tobuf(tarfile.PAX_FORMAT)
+        yield header.tobuf(tarfile.PAX_FORMAT, "utf-8")
         if header.size:
             sent = 0
             for chunk in chunks(path):
@@ -46,19 +47,19 @@ def folder_tar(top: bytes, rootfs: bool) -> Iterator[bytes]:
 
 
 def _header(path: bytes, relative: bytes, status: os.stat_result, rootfs: bool) -> tarfile.TarInfo:
-    header = tarfile.TarInfo("./" + os.fsdecode(relative))
+    header = tarfile.TarInfo("./" + decoded(relative))
     header.type, header.mode = _TYPES[stat.S_IFMT(status.st_mode)], stat.S_IMODE(status.st_mode)
     header.uid = 0 if not rootfs and status.st_uid == os.geteuid() else status.st_uid
     header.gid = 0 if not rootfs and status.st_gid == os.getegid() else status.st_gid
     header.devmajor, header.devminor = os.major(status.st_rdev), os.minor(status.st_rdev)
     header.size = status.st_size if header.isreg() else 0
     if header.issym():
-        header.linkname = os.fsdecode(os.readlink(path))
+        header.linkname = decoded(os.readlink(path))
     seconds, nanoseconds = divmod(abs(status.st_mtime_ns), 10**9)
     records = {"mtime": f"{'-' * (status.st_mtime_ns < 0)}{seconds}.{nanoseconds:09}"}
     for name in os.listxattr(path, follow_symlinks=False) if sys.platform == "linux" else ():
         # GNU tar's escaping, as "=" ends a key.
-        key = "SCHILY.xattr." + name.replace("%", "%25").replace("=", "%3D")
-        records[key] = os.fsdecode(os.getxattr(path, name, follow_symlinks=False))
+        key = "SCHILY.xattr." + decoded(os.fsencode(name)).replace("%", "%25").replace("=", "%3D")
+        records[key] = decoded(os.getxattr(path, name, follow_symlinks=False))
     header.pax_headers = records
     return header

@@ -77,6 +77,11 @@ def encoded(word: Word) -> bytes:
     return word.encode("utf-8", "surrogateescape") if isinstance(word, str) else os.fsencode(word)
 
 
+def decoded(word: Word) -> str:
+    """Text that `encoded` turns into the same bytes."""
+    return encoded(word).decode("utf-8", "surrogateescape")
+
+
 def named_path(path: Word) -> bytes:
     """An empty one, as from a variable that is not set, must not stand for the working directory."""
     if not (raw := os.fsencode(path)):

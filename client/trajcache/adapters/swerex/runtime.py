@@ -19,6 +19,7 @@ from swerex.runtime import abstract as rex
 
 from trajcache.adapters.swerex.shell import Shell
 from trajcache.adapters.swerex.steps import Steps, as_text
+from trajcache.client.options import decoded
 from trajcache.client.results import Result
 from trajcache.client.threads import in_thread
 from trajcache.errors import InvalidInput, NotFound, TrajCacheError
@@ -87,7 +88,7 @@ class Runtime(rex.AbstractRuntime):
         env: dict[str, str | None] = {}
         if command.env is not None:
             # As for subprocess.run, these are all the variables. PATH stays, so that programs are found.
-            inherited = {*map(os.fsdecode, self.rollout.base.env), *_OF_EVERY_CONTAINER} - {"PATH"}
+            inherited = {*map(decoded, self.rollout.base.env), *_OF_EVERY_CONTAINER} - {"PATH"}
             env = {**dict.fromkeys(inherited), **command.env}
         result = await self._steps.run(
             argv, env=env, cwd=command.cwd, timeout=command.timeout, merge_stderr=command.merge_output_streams

@@ -1,6 +1,5 @@
 """One of SWE-ReX's shells. Its commands are steps of a session, and an interactive one is a process beside it."""
 
-import os
 import re
 import subprocess
 import time
@@ -11,7 +10,7 @@ from swerex.exceptions import BashIncorrectSyntaxError, CommandTimeoutError
 from swerex.runtime.abstract import BashAction, BashInterruptAction, BashObservation
 
 from trajcache.adapters.swerex.steps import Steps, as_text
-from trajcache.client.options import encoded
+from trajcache.client.options import decoded, encoded
 from trajcache.client.processes import Process
 from trajcache.client.threads import in_thread
 
@@ -115,7 +114,7 @@ class Shell:
         cwd, *pairs, _ = (await steps.run(_SURROUNDINGS, "harness", session=self._session)).stdout.split(
             b"\0"
         )
-        env = {name: value for name, _, value in (os.fsdecode(pair).partition("=") for pair in pairs)}
+        env = {name: value for name, _, value in (decoded(pair).partition("=") for pair in pairs)}
         argv = ["bash", "-c", _WITHOUT_ECHO, "bash", command]
         program = await in_thread(
             lambda: rollout.branch.start(argv, tty=True, cwd=cwd, env=env, network=steps.network, owner=owner)
