@@ -53,10 +53,12 @@ class Editor:
         self._group_of: dict[bytes, set[bytes]] | None = None
         self._linked: _Paths | None = None
         self._regrouped: list[set[bytes]] = []
+        # New entries of groups in `_regrouped`, by `id`. Only `finish` gives them to every member.
+        self._updated: dict[int, Entry] = {}
 
     def get(self, path: bytes) -> Entry | None:
         """The entry as it is now, except that `listing` and `links` are brought up to date only by `finish`."""
-        found = self._find(path)
+        found = (self._updated and self._updated.get(id(self._groups().get(path)))) or self._find(path)
         return found.entry if isinstance(found, _Folder) else found
 
     def names(self, path: bytes) -> Iterator[bytes]:
@@ -75,10 +77,11 @@ class Editor:
         if entry.listing is not None:
             folder = self._folder(path)
             folder.entry = replace(entry, listing=folder.entry.listing)
+        elif group := self._group(path):
+            self._updated[id(group)] = replace(entry, links=len(group))
+            self._regrouped.append(group)
         else:
-            group = self._group(path) or {path}
-            for member in group:
-                self._set(member, replace(entry, links=len(group)))
+            self._set(path, replace(entry, links=1))
 
     def link(self, existing: bytes, path: bytes) -> None:
         entry = self.get(existing)
@@ -123,10 +126,11 @@ class Editor:
         links = self._tree.links
         if self._regrouped:
             for group in {id(group): group for group in self._regrouped if group}.values():
-                member = next(iter(group))
-                entry = self.get(member)
+                entry = self.get(next(iter(group)))
                 assert entry is not None
-                self.update(member, entry)
+                for member in group:
+                    self._set(member, replace(entry, links=len(group)))
+            self._updated.clear()
             groups = {id(group): group for group in self._groups().values() if len(group) > 1}
             links = write_links(self._batch, tuple(sorted(tuple(sorted(group)) for group in groups.values())))
         return Tree(self._write(self._root), links)

@@ -4,7 +4,9 @@ import os
 import socket
 import subprocess
 import tarfile
+import threading
 from contextlib import chdir
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from msgspec.structs import replace
@@ -26,7 +28,7 @@ from tests.fusefs.archive_support import (
 )
 from tests.podman_support import make_tiny_rootfs, private_podman
 from tests.support import eventually, require_programs, require_root
-from trajcache.errors import InvalidInput, LimitExceeded, NotFound, Refused, Unavailable
+from trajcache.errors import InvalidInput, LimitExceeded, NotFound, Refused, TrajCacheError, Unavailable
 from trajfs import exporting
 from trajfs.editor import Editor
 from trajfs.importing import ImportLimits, import_reference, resolve_reference
@@ -160,6 +162,38 @@ def test_a_layer_is_read_as_podman_reads_it_and_a_tar_as_gnu_tar_does(store, lay
         assert imported(store, folder).id == imported(store, mounted, rootfs=True).id
     subprocess.run(["tar", "-xpf", "plain.tar", "--numeric-owner", "-C", "out"], cwd=tmp_path, check=True)
     assert len({imported(store, tmp_path / form, rootfs=True).id for form in ("plain.tar", "out")}) == 1
+
+
+def test_odd_names_times_and_records_are_read_as_podman_reads_them(store, layout, tmp_path):
+    layer = tar_of(
+        member(
+            "blank", b"x", mtime=7, uid=3, pax_headers=dict.fromkeys(("path", "mtime", "uid", "size"), "")
+        ),
+        member("a/../b", mtime=-5),
+        hard_link("twin", "z/../b"),
+        member("/../far", mtime=2**40, pax_headers={"SCHILY.xattr.user.a%25b": "1"}),
+    )
+    folder = layout.finish(layout.image(layer))
+    with private_podman() as podman, chdir(tmp_path):
+        mounted = podman("image", "mount", podman("pull", "--quiet", f"oci:{folder.name}").strip()).strip()
+        assert imported(store, folder).id == imported(store, mounted, rootfs=True).id
+
+
+def test_a_layer_keeps_an_empty_xattr_as_docker_does(store, layout):
+    image = layout.image(tar_of(member("a", pax_headers={"SCHILY.xattr.user.empty": ""})))
+    assert entry_at(store, imported(store, layout.finish(image)), b"a").xattrs == ((b"user.empty", b""),)
+
+
+def test_hard_links_with_times_of_their_own_take_linear_work(store, layout, monkeypatch):
+    written, write = [], Editor._set
+    monkeypatch.setattr(
+        Editor, "_set", lambda self, path, entry: written.append(path) or write(self, path, entry)
+    )
+    links = (member(str(number), kind=tarfile.LNKTYPE, link="a", mtime=number) for number in range(200))
+    state = imported(store, layout.finish(layout.image(tar_of(member("a"), *links))))
+    entries = [entry_at(store, state, name) for name in (b"a", b"7", b"199")]
+    assert {(entry.mtime_ns, entry.links) for entry in entries} == {(199 * 10**9, 201)}
+    assert len(written) < 1000
 
 
 @pytest.mark.parametrize("upper", [member("a", b"new"), member(".wh.a")])
@@ -397,6 +431,34 @@ def test_a_password_in_a_reference_is_not_repeated(monkeypatch):
     with pytest.raises(InvalidInput, match="skopeo login") as refusal:
         resolve_reference("docker://me:hunter2@registry.example/app:1")
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("code", "location", "body", "kept"),
+    [
+        (307, "http://SECRET:SECRET@{host}/SECRET?signature=SECRET", b"", "10 redirects"),
+        (307, "/again?signature=SECRET", b"", "10 redirects"),
+        (403, "", b"<Error><Key>SECRET</Key></Error>", "403"),
+        (403, "", b'{"errors": [{"code": "DENIED", "message": "expired: Bearer SECRET"}]}', "expired"),
+    ],
+)
+def test_a_failed_pull_shows_no_signature_or_login(code, location, body, kept):
+    class Registry(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == "/v2/" else code)
+            self.send_header("Location", location.format(host=host))
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(body)
+
+    require_programs("skopeo")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Registry) as server:
+        host = f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        with pytest.raises(TrajCacheError, match=kept) as raised:
+            resolve_reference(f"docker://{host}/image")
+        server.shutdown()
+    assert "SECRET" not in str(raised.value)
 
 
 def test_trajctl_pulls_an_image_and_steps_get_its_settings(layout, registry, shared_daemon, tmp_path):

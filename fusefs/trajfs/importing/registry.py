@@ -29,6 +29,11 @@ _FAILURES: dict[str, type[TrajCacheError]] = {
     "unauthorized|denied|authentication required|rejected by policy": Forbidden,
     "digest did not match|does not match|invalid reference": InvalidInput,
 }
+# All of a URL but its host, an echoed header, and a raw reply, in which an object store repeats the signature.
+_SECRETS = re.compile(
+    r'(https?://)(?:[^/\s"]*@)?([^/?\s"]*)[^\s"]*|\?[^\s"]+|\b(?:Basic|Bearer) [^\s"]+'
+    r"|(?<=StatusCode: \d{3}).*|(?<=response body).*"
+)
 
 
 def resolve_reference(reference: str) -> str:
@@ -140,4 +145,5 @@ def _skopeo(
     last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
     cause = last_line.partition('msg="')[2].removesuffix('"').replace('\\"', '"') or last_line
     failure = next((kind for words, kind in _FAILURES.items() if re.search(words, cause, re.I)), Unavailable)
+    cause = _SECRETS.sub(r"\1\2", cause)
     raise failure(f"cannot import {reference}: {cause[-400:]}")

@@ -71,13 +71,14 @@ class TarReader:
     """`source` is uncompressed. `offset` is how far it has been read.
 
     A layer is read as container engines read it: it may lack its end marker or go on after it, and global
-    records do not count.
+    records and empty ones do not count. Unless it is our own export, the names of its xattrs have no escapes, and
+    a time before 1970 or out of range is zero.
     """
 
     def __init__(
         self, source: io.BufferedReader, job: Job, *, may_seek: bool = False, is_layer: bool = False
     ) -> None:
-        self._is_layer = is_layer
+        self._is_layer = self._is_foreign_layer = is_layer
         self._source = source
         self._job = job
         self._may_seek = may_seek
@@ -188,7 +189,10 @@ class TarReader:
         if self._global and not self._is_layer:
             records = self._global | records
         if records:
-            _apply(records, member)
+            self._is_foreign_layer &= records.get(b"comment") != EXPORT_COMMENT
+            _apply(records, member, has_escapes=not self._is_foreign_layer)
+        if self._is_foreign_layer and member.mtime_ns >> 63:
+            member.mtime_ns = 0
         kind = _FILE_TYPES[flag]
         if kind == stat.S_IFREG and member.name.endswith(b"/") and not member.is_hard_link:
             kind = stat.S_IFDIR
@@ -220,7 +224,9 @@ class TarReader:
             if len(self._global) > _MAX_GLOBAL_RECORDS:
                 raise ValueError("it has too many global records")
         elif flag != b"V":
-            records |= _parse_records(data)
+            for key, value in _parse_records(data).items():
+                if value or key.startswith(XATTR) or not self._is_layer:
+                    records[key] = value
 
     def _read_map(self, member: Member, size: int) -> None:
         start = self.offset
@@ -275,7 +281,7 @@ def _parse_records(data: bytes) -> Records:
     return records
 
 
-def _apply(records: Records, member: Member) -> None:
+def _apply(records: Records, member: Member, *, has_escapes: bool) -> None:
     xattrs = []
     for key, value in records.items():
         if key == b"mtime":
@@ -295,7 +301,8 @@ def _apply(records: Records, member: Member) -> None:
         elif key == b"comment":
             member.starts_export = value == EXPORT_COMMENT
         elif key.startswith(XATTR):
-            name = key[len(XATTR) :].replace(b"%3D", b"=").replace(b"%25", b"%")
+            name = key[len(XATTR) :]
+            name = name.replace(b"%3D", b"=").replace(b"%25", b"%") if has_escapes else name
             if len(name) > MAX_NAME_BYTES or b"\0" in name or len(value) > MAX_XATTR_BYTES:
                 raise ValueError(f"the xattr {show(name[:80])} is larger than Linux allows, or misnamed")
             xattrs.append((name, value))

@@ -1,6 +1,7 @@
 """Apply tar members to a tree, as extracting them would. Nothing here touches the host's files."""
 
 import io
+import posixpath
 import stat
 
 from msgspec.structs import replace
@@ -125,7 +126,9 @@ class Unpacker:
         if self._folder and self._folder[0] == parent and name not in (b"", b".", b".."):
             return self._folder[1], name
         self._folder = None
-        names = [name for name in path.split(b"/") if name not in (b"", b".")]
+        # Container engines drop `a/..` without looking at `a`.
+        cleaned = posixpath.normpath(path) if self._layers else path
+        names = [name for name in cleaned.split(b"/") if name not in (b"", b".")]
         if b".." in names:
             raise _escape(member, f"{show(path)} contains '..'")
         return self._resolve(names[:-1], member), names[-1] if names else b""
