@@ -55,12 +55,24 @@ class Stop:
                 self._interrupt = None
 
 
+def drop_frames(error: BaseException | None) -> None:
+    """An error that changes threads ends up in a cycle, and would keep its frames' data until a full collection.
+
+    That may be a whole memory image. Only an unexpected error needs its frames, for the log.
+    """
+    if isinstance(error, TrajCacheError):
+        while error:
+            error.__traceback__, error.__context__, error = None, None, error.__context__
+
+
 async def in_thread(work: Callable[[Stop], T]) -> T:
     """Run blocking work. If the caller is cancelled, the work is told to stop and is waited for."""
     stop, done, token = Stop(), trio.Event(), trio.lowlevel.current_trio_token()
     results: list[outcome.Outcome[T]] = []
 
     def deliver(result: outcome.Outcome[T]) -> None:
+        if isinstance(result, outcome.Error):
+            drop_frames(result.error)
         results.append(result)
         token.run_sync_soon(done.set)
 
@@ -72,7 +84,7 @@ async def in_thread(work: Callable[[Stop], T]) -> T:
         with trio.CancelScope(shield=True):
             await done.wait()
         raise
-    return results[0].unwrap()
+    return results.pop().unwrap()
 
 
 async def repeat(what: str, pause_seconds: float, work: Callable[[], Awaitable[object]]) -> None:

@@ -11,6 +11,7 @@ import outcome
 import trio
 
 from trajcache.errors import Unavailable
+from trajcached.base.waiting import drop_frames
 
 T = TypeVar("T")
 Emit = Callable[[Any], None]
@@ -67,6 +68,7 @@ class Bridge:
                 with scope:
                     result = outcome.Value(await work(queue.put))
             except Exception as error:
+                drop_frames(error)
                 result = outcome.Error(error)
             finally:
                 queue.put(result)

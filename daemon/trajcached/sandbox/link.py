@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import signal
 import socket
 import threading
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trajcached.sandbox.inside import linux, wire
+from trajcached.sandbox.inside.processes import read
 
 KEEPER_GONE = (EOFError, ConnectionError)
 
@@ -53,6 +55,11 @@ class KeeperLink:
 
     def is_alive(self) -> bool:
         return self._channel.fileno() >= 0 and not self._has_exited(0)
+
+    def was_killed(self) -> bool:
+        """Its namespaces take a while to go, and until then it seems alive."""
+        pending = read(f"/proc/{self.pid}/status").partition(b"\nShdPnd:")[2].partition(b"\n")[0]
+        return bool(int(pending or b"0", 16) & (1 << (signal.SIGKILL - 1)))
 
     def kill(self) -> None:
         """Process 1 is the last of its namespace to go, so its exit proves that the others are gone."""

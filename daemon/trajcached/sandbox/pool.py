@@ -73,7 +73,7 @@ class Sandboxes:
         for _ in range(_SPARES + 2):  # any spare may have been killed while it waited
             with contextlib.suppress(*KEEPER_GONE):
                 sandbox = self._greet(self._take(kind), kind)
-                if sandbox.is_alive():
+                if not sandbox.link.was_killed() and sandbox.is_alive():
                     return sandbox
                 sandbox.close()
         raise Unavailable(f"sandboxes die as soon as they are made; see {self._log}")

@@ -182,6 +182,22 @@ def test_waits_locks_mappings_and_watches_go_on_in_the_parent_and_its_fork(eithe
         )
 
 
+def test_a_file_that_lost_a_name_on_its_way_through_a_socket_arrives(either_client):
+    [parent] = either_client.branch(either_client.empty())
+    out(parent, "echo -n old >lost; ln lost kept")
+    in_background(
+        parent,
+        "import os, signal, socket\n"
+        "sender, receiver = socket.socketpair()\n"
+        "with open('lost', 'r+') as file: socket.send_fds(sender, [b'x'], [file.fileno()]); os.unlink('lost')\n"
+        "def receive(*_): print(os.read(socket.recv_fds(receiver, 1, 1)[1][0], 9), file=open('seen', 'w'))\n"
+        "signal.signal(signal.SIGUSR1, receive)",
+    )
+    for branch in (*parent.fork(), parent):
+        script = f"echo -n new >kept; pkill -USR1 python3; {until('[ -s seen ]')}; cat seen; ls"
+        assert out(branch, script).split() == ["b'new'", "kept", "seen"]
+
+
 def test_data_in_flight_on_the_loopback_arrives_whole(daemon):
     [parent] = daemon.client().branch(daemon.client().empty())
     in_background(

@@ -1,7 +1,9 @@
 """What cannot be copied exactly is refused with its cause and the choices, and the parent runs on."""
 
 import contextlib
+import os
 import socket
+from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from tests import criu_support
 from tests.daemon.checkpoints.programs import HTTP, SHELL, in_background, out, until
 from tests.daemon.sandbox.test_network import SERVER, outside  # noqa: F401
-from tests.support import require_programs
+from tests.support import eventually, require_programs
 from trajcache.errors import Refused
 from trajcached.doctor.machine_checks import Machine
 
@@ -48,6 +50,28 @@ def test_an_obstacle_is_named_and_the_fork_works_once_it_has_gone(daemon, cause)
     assert cause in refusal(parent)
     out(parent, f"pkill python3; {until('! pgrep python3 >/dev/null')}")
     assert SHELL.value(parent.fork()[0]) == SHELL.value(parent)
+
+
+@pytest.mark.parametrize("failing", ["dump", "restore"])
+def test_the_memory_of_a_refused_copy_is_freed(start_daemon, tmp_path, failing):
+    def holds_an_image():
+        for link in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "/pages-" in os.readlink(link) or (link / "inventory.img").exists():
+                    return True
+        return False
+
+    criu = tmp_path / "criu"
+    criu.write_text(f'#!/bin/sh\n{criu_support.program()} "$@" && [ $1 != {failing} ]')
+    criu.chmod(0o755)
+    daemon = start_daemon(env={"TRAJCACHE_CRIU": str(criu)})
+    if failing == "dump":
+        assert "CRIU failed" in refusal(SHELL.on(daemon.client(), checkpoints=True))
+    # The copy of a process with a secret is not kept for later forks.
+    [secretive] = daemon.client().branch(daemon.client().empty())
+    out(secretive, SHELL.start, secrets={"TOKEN": "not to be kept"})
+    assert "CRIU failed" in refusal(secretive)
+    eventually(lambda: not holds_an_image(), "the daemon holds no memory image")
 
 
 def test_a_traced_process_is_refused_and_a_step_of_checkpoints_says_so(daemon):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -95,19 +96,31 @@ def test_closing_ends_everything_and_leaks_nothing(workspace, tmp_path):
         sandboxes.open(workspace, "workspace")
 
 
-def test_killed_keepers_fault_the_running_step_and_are_replaced(workspace, tmp_path):
-    def kill_keepers(*_):
-        for pid in processes_of(sandboxes):
-            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-                if Path(f"/proc/{pid}/comm").read_text() == "init\n":
-                    os.kill(pid, signal.SIGKILL)
+def kill_keepers(sandboxes):
+    for pid in processes_of(sandboxes):
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+            if Path(f"/proc/{pid}/comm").read_text() == "init\n":
+                os.kill(pid, signal.SIGKILL)
 
+
+def test_killed_keepers_fault_the_running_step_and_are_replaced(workspace, tmp_path):
     with contextlib.closing(Sandboxes(tmp_path / "scratch")) as sandboxes:
         with contextlib.closing(sandboxes.open(workspace, "workspace")) as sandbox:
-            finish = sandbox.run(Command([b"sh", b"-c", b"echo; sleep 999"]), kill_keepers)
+            finish = sandbox.run(
+                Command([b"sh", b"-c", b"echo; sleep 999"]), lambda *_: kill_keepers(sandboxes)
+            )
             assert (finish.ending, finish.processes_left) == ("fault", False)
         with contextlib.closing(sandboxes.open(workspace, "workspace")) as sandbox:
             assert output(sandbox, "echo fine") == "fine\n"
+
+
+def test_a_spare_that_was_killed_a_moment_ago_is_passed_over(workspace, tmp_path):
+    with contextlib.closing(Sandboxes(tmp_path / "scratch")) as sandboxes:
+        for _ in range(8):
+            for spare in sandboxes._spares:
+                assert select.select([spare.channel], [], [], 60)[0], "it never said that it is ready"
+            kill_keepers(sandboxes)
+            sandboxes.open(workspace, "workspace").close()
 
 
 def test_sandboxes_outlive_the_threads_that_made_them(workspace, tmp_path):

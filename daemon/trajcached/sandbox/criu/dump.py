@@ -47,7 +47,7 @@ def dump(criu: Criu, sandbox: Sandbox, take_files: TakeFiles, meanwhile: Meanwhi
     while True:
         attempt = _Dump(criu, sandbox, sandbox.group.freezer, take_files)
         try:
-            return attempt.take(meanwhile)
+            return attempt.take(meanwhile, is_first_run=runs_left == _MOST_RUNS)
         except NotExactNow:
             runs_left -= attempt.ran_criu
             if not runs_left or pause > _LAST_PAUSE_SECONDS:
@@ -63,7 +63,7 @@ class _Dump:
         self._layout = Layout(self._pid)
         self.ran_criu = False
 
-    def take(self, meanwhile: Meanwhile) -> Image:
+    def take(self, meanwhile: Meanwhile, *, is_first_run: bool) -> Image:
         waits = Waits(self._freezer)
         with self._sandbox.frozen(), Run(self._criu) as run, contextlib.ExitStack() as stack:
             run.in_its_thread(self._enter)
@@ -80,7 +80,9 @@ class _Dump:
             self._keeper_build = keeper_build(files)  # before CRIU maps its own code into the keeper
             waits.start_again()
             self.ran_criu = True
-            warnings = self._copy(run, lambda: meanwhile(self._image))
+            # Only CRIU sees some files, such as one that is on its way through a socket.
+            may_link = self._survey.has_lost_names or not is_first_run
+            warnings = self._copy(run, lambda: meanwhile(self._image), may_link)
         for sign, cause in _LOSSES.items():
             if sign in warnings:
                 raise NotExactNow(cause)
@@ -94,11 +96,11 @@ class _Dump:
             join("self", "ipc")
         self._criu.enter_mounts()
 
-    def _copy(self, run: Run, meanwhile: Callable[[], bool]) -> str:
+    def _copy(self, run: Run, meanwhile: Callable[[], bool], may_link: bool) -> str:
         external = (f"external {key}" for key in (f"unix[{self._channel}]", *self._keeper_files))
         options = [f"tree {self._pid}", *external]
-        if self._survey.has_lost_names:
-            # CRIU gives such a file a new name, and removes it at its very end. The files must be taken before.
+        if may_link:
+            # CRIU links a file that has lost its name, and unlinks it at its very end. The files are taken before.
             return run.finish([*options, "link-remap"], self._finish, meanwhile)
         warnings = run.finish(options, meanwhile=meanwhile)
         self._finish()  # CRIU leaves the processes frozen, as it found them

@@ -30,7 +30,7 @@ _COMMON_OPTIONS = (
 )
 _ERROR = re.compile(r"Error \([^)]*\): (.*)")
 _HARMLESS_ERROR = re.compile("Can't setup RLIMIT_NOFILE for self|Dumping FAILED|Restoring FAILED")
-_UNACCEPTED = "In-flight connection"
+_UNACCEPTED, _NEEDS_A_LINK = "In-flight connection", "Can't create link remap"
 _EXPLANATIONS = {
     "Can't get rlimit": "a process runs as another user, and the daemon lacks CAP_SYS_RESOURCE",
     _UNACCEPTED: "a connection has not been accepted yet",
@@ -127,7 +127,9 @@ class Run:
         self._log.seek(0)
         log = self._log.read().decode(errors="replace")
         if status:
-            raise (NotExactNow if _UNACCEPTED in log else NotExact)(_cause(log, status))
+            raise (NotExactNow if _UNACCEPTED in log or _NEEDS_A_LINK in log else NotExact)(
+                _cause(log, status)
+            )
         return log
 
     def _pipe(self) -> tuple[FileIO, FileIO]:
