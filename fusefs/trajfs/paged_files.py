@@ -69,18 +69,19 @@ class Packer:
         self._batch, self._folder, self._earlier = batch, folder, earlier
         self._files: dict[str, _File] = {}
         self._layouts: dict[str, list[_Page | None]] = {}
-        self._pages = _DistinctPages()
+        self._pages, self._bytes = _DistinctPages(), 0
         # By chunk of the earlier pool, the pages that it holds already, each with its slot.
         self._found: dict[int, list[tuple[int, _Page]]] = defaultdict(list)
 
     def add(self, name: str, most_bytes: float = math.inf) -> None:
-        """Read a file that is finished, while others may not be. One that is too large is left for `finish`."""
+        """Read a file that is finished, while others may not be. `most_bytes` limits all the files that are read."""
         if name in self._files:
             return
         with open(f"{self._folder}/{name}", "rb", 0) as file:
             size = os.fstat(file.fileno()).st_size
-            if size > most_bytes:
+            if self._bytes + size > most_bytes:
                 return
+            self._bytes += size
             self._files[name] = _File(size, file.read() if size < CHUNK_BYTES else b"")
             if size < CHUNK_BYTES:
                 return

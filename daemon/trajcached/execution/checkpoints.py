@@ -30,7 +30,7 @@ from trajfs.trees import show
 
 _SIGNED = Domain("checkpoint")
 _UNPACKED_BYTES, _UNPACKED_SECONDS = 256 << 20, 30
-# A larger file would take longer to pack than CRIU has left to do, and the processes are frozen meanwhile.
+# More could take longer to pack than CRIU has left to do, and the processes are frozen meanwhile.
 _MOST_PACKED_EARLY = 16 << 20
 
 # Copies a container's processes, and has its files taken at the same moment. Raises NotExact.

@@ -35,6 +35,7 @@ _EXPLANATIONS = {
     "Can't get rlimit": "a process runs as another user, and the daemon lacks CAP_SYS_RESOURCE",
     _UNACCEPTED: "a connection has not been accepted yet",
     "ctty inheritance detected": "a job in a terminal has /dev/tty open, as `less` and `ssh` do",
+    "Iptables configuration failed": "a CRIU before 3.18 needs iptables to copy TCP connections",
     "Unexpected rt vDSO area bounds": "this CRIU is too old for this kernel",
 }
 
