@@ -24,6 +24,8 @@ _BULKY = [
     "/usr/lib/node_modules",
     "/usr/share/icons",
 ]
+# Chromium's first start makes a folder here, which would change every running daemon's fingerprint.
+_CHANGED_BY_TESTS = ["/usr/lib/chromium"]
 
 
 _DAY_SECONDS = 86_400
@@ -51,7 +53,7 @@ class Daemon:
         self.store = self.folder / "store"
         self.address = f"unix:{self.store}/trajcached.sock"
         self.log = self.folder / "log"
-        hidden = json.dumps([*_BULKY, *hidden_folders])
+        hidden = json.dumps([*_BULKY, *_CHANGED_BY_TESTS, *hidden_folders])
         (self.folder / "config.toml").write_text(
             f"shadow_rate = {shadow_rate}\nhidden_folders = {hidden}\n{config}"
         )
