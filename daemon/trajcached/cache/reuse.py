@@ -207,12 +207,10 @@ def obstacle(policy: Policy, invocation: Invocation, *, live: bool, private: boo
     return None
 
 
-def on_retry(judgement: Judgement, invocation: Invocation, plain: Plainness) -> Judgement:
+def repeat_is_a_retry(judgement: Judgement, invocation: Invocation, plain: Plainness) -> bool:
     """A rollout that repeats a step hopes for another outcome, unless there can be none."""
     plain_runs = judgement.variant.plain_runs if judgement.variant else plain.runs
-    return (
-        judgement if invocation.deterministic or plain_runs == 1 or judgement.cause == "not plain" else RETRY
-    )
+    return not (invocation.deterministic or plain_runs == 1 or judgement.cause == "not plain")
 
 
 def stands_diverged(evidence: Evidence, volatile: bytes) -> bool:

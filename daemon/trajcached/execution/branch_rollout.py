@@ -77,6 +77,8 @@ class BranchRollout(Rollout):
             outcome.owner,
             outcome.lost_processes,
         )
+        if outcome.cause != "plain":  # repeating such a hit is no retry
+            self._branches.note_tried(change, record, outcome.action_digest)
         advanced = self._branches.append(change, branch, step, outcome.action_digest)
         change.afterwards(lambda: self._become(advanced))
         return replace(outcome, index=step.index)

@@ -99,11 +99,9 @@ class Engine:
             drops_entropy_writes=in_recipe,
             must_succeed=in_recipe,
         )
-        return (
-            reuse.on_retry(judgement, call.invocation, call.plain)
-            if rollout.has_tried(call.digest)
-            else judgement
-        )
+        if reuse.repeat_is_a_retry(judgement, call.invocation, call.plain) and rollout.has_tried(call.digest):
+            return reuse.RETRY
+        return judgement
 
     def with_plainness(self, parent: StateId, call: Call) -> Call:
         """The call, knowing whether it is plain in this state. Blocks."""

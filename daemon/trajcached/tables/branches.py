@@ -244,8 +244,6 @@ class Branches:
             change.put(self._actions, action_digest, step.action)
         row = _StepRow(replace(step, action=_NO_ACTION), action_digest, live_since, branch.carried)
         change.put(self.steps, key + number_key(step.index), row)
-        if (attempt := _attempt(record.id, record.head, action_digest)) not in self.tried:
-            change.put(self.tried, attempt, step.index)
         branch = replace(
             branch, record=replace(record, head=step.state, length=step.index), live_since=live_since
         )
@@ -253,6 +251,11 @@ class Branches:
         if step.state != record.head and not branch.throwaway:
             self._referrers.add(change, step.state, Referrer.BRANCH, key)
         return branch
+
+    def note_tried(self, change: Change, record: BranchRecord, action_digest: bytes) -> None:
+        """The branch's next step takes this action."""
+        if (attempt := _attempt(record.id, record.head, action_digest)) not in self.tried:
+            change.put(self.tried, attempt, record.length + 1)
 
     def has_tried(self, branch: Branch, action_digest: bytes) -> bool:
         """Whether this rollout, inherited steps included, has already taken the action from its head."""

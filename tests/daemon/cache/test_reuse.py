@@ -97,6 +97,14 @@ def test_a_repeat_from_the_same_state_is_a_retry_also_in_a_fork(client):
     assert client.branch(f"{branch.id}@0")[0].sh("id").status == HIT
 
 
+@pytest.mark.parametrize("reuse", ["safe", "first"])
+def test_repeating_a_hit_is_a_retry_unless_it_is_plain(client, reuse):
+    first, second = client.branch(workspace(client), 2, reuse=reuse)
+    assert statuses([first.sh("echo 1"), first.sh("id", reuse="first")]) == [RAN, RAN]
+    assert statuses([second.sh("echo 1"), second.sh("echo 1"), second.fork()[0].sh("echo 1")]) == [HIT] * 3
+    assert statuses([second.sh("id", reuse="first") for _ in range(2)]) == [HIT, RAN]
+
+
 def test_a_branch_keeps_one_seed_and_its_entropy_writes_to_itself(client, shared_daemon):
     base = client.declare_entropy(workspace(client), {"id": "uuid"})
     branch, sibling = client.branch(base, 2, reuse="first")
