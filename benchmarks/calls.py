@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 import threading
@@ -29,6 +30,7 @@ from trajcache.v1 import trajcache_pb2_grpc
 
 EMPTY_CALL = "empty unary grpcio call"
 _CHAIN = [["sh", "-c", f"cd /tmp && echo {number} | grep -n {number} | head -5"] for number in range(100)]
+_TAIL_ROUNDS = 5
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -139,13 +141,13 @@ def rows() -> Iterator[Row]:
 
 
 def _tail(make_work: Callable[[], Work], callers: int) -> list[float]:
-    """p50, p99 and p99.9, over 20,000 calls by callers who each call again at once."""
+    """p50, p99 and p99.9, over 10,000 calls by callers who each call again at once."""
     works, start = [make_work() for _ in range(callers)], threading.Barrier(callers)
 
     def call_on(work: Work) -> list[float]:
         work()
         start.wait()
-        return [timed(work) for _ in range(20_000 // callers)]
+        return [timed(work) for _ in range(10_000 // callers)]
 
     with ThreadPoolExecutor(callers) as pool:
         samples = sorted(itertools.chain.from_iterable(pool.map(call_on, works)))
@@ -171,9 +173,12 @@ def tail_rows() -> Iterator[Row]:
         }
 
         def measure(callers: int, label: str) -> Iterator[Row]:
-            theirs = _tail(lambda: empty, callers)
-            for name, make_work in works.items():
-                ours = _tail(make_work, callers)
+            sides = [lambda: empty, *works.values()]
+            rounds = [[_tail(make_work, callers) for make_work in sides] for _ in range(_TAIL_ROUNDS)]
+            theirs, *each_work = (
+                list(map(statistics.median, zip(*side, strict=True))) for side in zip(*rounds, strict=True)
+            )
+            for name, ours in zip(works, each_work, strict=True):
                 shown = [" / ".join(map(duration, each)) for each in (ours, theirs)]
                 ratios = " / ".join(f"{one / other:.2f}x" for one, other in zip(ours, theirs, strict=True))
                 yield Row(f"{name}, {label}: p50 / p99 / p99.9", shown[0], f"empty call, {shown[1]}", ratios)
