@@ -9,7 +9,7 @@ from tests.daemons import Daemon
 from tests.support import eventually
 from trajcache.errors import NotFound, Refused
 
-WAIT_FOR_REPLY = "echo ping >request; until [ -e reply ]; do sleep 0.02; done; cat reply"
+WAIT_FOR_REPLY = "echo ping >request; until [ -s reply ]; do sleep 0.02; done; cat reply"
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_overlapping_commands_share_one_place_in_the_queue(one_place, pool):
     [branch] = client.branch(workspace(client))
     waiting = pool.submit(branch.sh, WAIT_FOR_REPLY)
     wait_for_file(client, branch, "request")
-    assert branch.sh("touch reply").ok and waiting.result().ok
+    assert branch.sh("echo >reply").ok and waiting.result().ok
 
 
 def test_a_command_that_awaits_a_siblings_result_runs_once_another_needs_it(shared_daemon, pool):
@@ -142,7 +142,7 @@ def test_a_replay_does_not_wait_for_an_answer_from_an_overlapping_command(shared
     branch.sh(f"{Gate().sleep} &")
     waiting = pool.submit(branch.sh, WAIT_FOR_REPLY)
     wait_for_file(client, branch, "request")
-    branch.sh("until [ -e request ]; do sleep 0.02; done; touch reply")
+    branch.sh("until [ -e request ]; do sleep 0.02; done; echo >reply")
     assert waiting.result().ok
     [fork] = branch.fork(accept_inexact=True)
     assert "differed when it was replayed" in client.describe(fork).branch.inexact
