@@ -95,7 +95,8 @@ class Store:
             lib_version=0,
         )
         self._tables: dict[str, Any] = {}
-        self.objects = self.env.open_db(b"objects", create=False) if readonly else self.table("objects")
+        self._readonly = readonly
+        self.objects = self.table("objects")
         if not readonly:
             self._patches = patches.Patches(self.objects, self.table("patch bases"))
         self.fetch_missing, self.is_remote = fetch_missing, is_remote
@@ -111,7 +112,9 @@ class Store:
 
     def table(self, name: str, **flags: Any) -> Any:
         """LMDB's handle of a table, which is made if need be. Safe in any thread."""
-        if name not in self._tables:
+        if name not in self._tables and self._readonly:
+            self._tables[name] = self.env.open_db(name.encode(), create=False, **flags)
+        elif name not in self._tables:
             # Given no transaction, `open_db` waits for a writer while it holds the interpreter's lock: a deadlock.
             with self.writing() as txn:
                 handle = self.env.open_db(name.encode(), txn=txn, **flags)

@@ -61,10 +61,9 @@ class Rig:
 
     def rows(self, table):
         """Only what a collection has flushed."""
-        with closing(Store(self.daemon.store, readonly=True)) as store:
-            handle = store.env.open_db(table.encode(), create=False)
-            with store.env.begin(db=handle) as txn:
-                return dict(txn.cursor())
+        store = Store(self.daemon.store, readonly=True)
+        with closing(store), store.env.begin(db=store.table(table)) as txn:
+            return dict(txn.cursor())
 
     @contextmanager
     def ledger(self):
