@@ -1,6 +1,7 @@
 """Checkpoints: against podman's, by the size of the memory, and in the store over a long rollout."""
 
 import os
+import subprocess
 from collections.abc import Iterator
 from unittest.mock import patch
 
@@ -9,6 +10,7 @@ from benchmarks.harness import Row, duration, faster, interleaved, median, scrat
 from tests import criu_support
 from tests.daemon.checkpoints.programs import KERNEL, SHELL, TMUX, cell, in_background, out
 from tests.podman_support import RUN_OPTIONS, Podman
+from tests.support import eventually
 from trajcache import Branch, Client
 from trajcache.text.display import size_text
 
@@ -60,6 +62,9 @@ def _against_podman(client: Client) -> Iterator[Row]:
                 times = interleaved(_ROUNDS, ours, theirs)
             finally:
                 podman("rm", "--force", "--time=0", "shell")
+                # Its clean-up runs in the background, and writes into the folder.
+                search = ["pgrep", "--full", str(folder)]
+                eventually(lambda: subprocess.run(search, capture_output=True).returncode, "podman has ended")
     yield faster(
         "Checkpoint and restore a shell in tmux", times[0], "podman checkpoint and restore", times[1], 8
     )
