@@ -66,7 +66,6 @@ async def run(config: Config, listener: Listener, supervisor: Supervisor, *, cle
         address_file.with_suffix(".new").rename(address_file)
         patience = trio.CancelScope()
         async with trio.open_nursery() as nursery:
-            await nursery.start(servers.bridge.run)
             servers.start()
             for task in tasks:
                 nursery.start_soon(task)

@@ -1,7 +1,6 @@
 """The ways in which the engine's tasks wait: for a thread, a key, a turn, or each other."""
 
 import logging
-import threading
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -11,48 +10,14 @@ import outcome
 import trio
 
 from trajcache.errors import LimitExceeded, TrajCacheError
+from trajcached.base import eager
+from trajcached.base.stop import Stop
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _HANDOVERS = 3
 _RETRY_SECONDS = 5
-
-
-class Abandoned(Exception):
-    """Raised in a worker thread whose caller has gone."""
-
-
-class Stop:
-    """Carries a cancellation into a worker thread."""
-
-    def __init__(self) -> None:
-        self.requested = False
-        self._interrupt: Callable[[], None] | None = None
-        self._lock = threading.Lock()
-
-    def request(self) -> None:
-        with self._lock:
-            self.requested = True
-            if self._interrupt:
-                self._interrupt()
-
-    def check(self) -> None:
-        if self.requested:
-            raise Abandoned
-
-    @contextmanager
-    def calling(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """A request calls `interrupt`, at once if it has already been made."""
-        with self._lock:
-            self._interrupt = interrupt
-            if self.requested:
-                interrupt()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._interrupt = None
 
 
 def drop_frames(error: BaseException | None) -> None:
@@ -67,6 +32,8 @@ def drop_frames(error: BaseException | None) -> None:
 
 async def in_thread(work: Callable[[Stop], T]) -> T:
     """Run blocking work. If the caller is cancelled, the work is told to stop and is waited for."""
+    if eager.is_eager():
+        return await eager.block(work)
     stop, done, token = Stop(), trio.Event(), trio.lowlevel.current_trio_token()
     results: list[outcome.Outcome[T]] = []
 
@@ -107,6 +74,7 @@ class KeyedLocks:
 
     @asynccontextmanager
     async def holding(self, key: Hashable) -> AsyncIterator[None]:
+        await eager.enter_trio()
         lock = self.busy.setdefault(key, trio.Lock())
         try:
             lock.acquire_nowait()
@@ -134,6 +102,8 @@ class FairLimiter:
 
     @asynccontextmanager
     async def taking(self, group: Hashable) -> AsyncIterator[None]:
+        if self.running >= self.capacity:
+            await eager.enter_trio()
         if self.running < self.capacity:
             self.running += 1
         else:
@@ -147,7 +117,8 @@ class FairLimiter:
         turn = trio.Event()
         self._queues.setdefault(group, deque()).append(turn)
         try:
-            await turn.wait()
+            with eager.waiting():
+                await turn.wait()
         except trio.Cancelled:
             if turn.is_set():
                 self._pass_on()
@@ -197,7 +168,8 @@ class Flight:
         return not runs_needed or self._leaders < runs_needed or self._failures >= _HANDOVERS
 
     async def wait(self) -> None:
-        await self._landed.wait()
+        with eager.waiting():
+            await self._landed.wait()
 
     def failed(self, *, for_good: bool = False) -> None:
         self._failures += _HANDOVERS if for_good else 1

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from trajcache.actions import Limits
 from trajcache.history import Output
 from trajcache.names import StateId
-from trajcached.base.waiting import Stop
+from trajcached.base.stop import Stop
 from trajcached.cache.calls import Call
 from trajcached.cache.outputs import Transcript, stream_output
 from trajcached.execution import file_clock

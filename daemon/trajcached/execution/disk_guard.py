@@ -11,7 +11,8 @@ from pathlib import Path
 from trajcache.errors import TrajCacheError
 from trajcached.base.config import Config
 from trajcached.base.disk import Disk
-from trajcached.base.waiting import Stop, in_thread
+from trajcached.base.stop import Stop
+from trajcached.base.waiting import in_thread
 from trajcached.execution.container import Container
 from trajcached.execution.containers import Containers
 

@@ -165,8 +165,7 @@ class Engine:
                     call = await self.with_plainness_in_task(parent, call)
                     continue
                 if not flight.has_room(judgement.runs_needed):
-                    with rollout.callers.until_overlap():
-                        await flight.wait()
+                    await rollout.callers.wait_unless_overlap(flight)
                     continue
                 with ExitStack() as lead:
                     if judgement.cause not in reuse.OBSTACLES:

@@ -9,7 +9,7 @@ from trajcache.errors import InvalidInput
 from trajcache.history import Owner
 from trajcache.names import StateId
 from trajcached.base import clock
-from trajcached.base.waiting import Stop
+from trajcached.base.stop import Stop
 from trajcached.cache.calls import Call, Calls
 from trajcached.cache.outputs import Transcript
 from trajcached.cache.reuse import LIVE, PRIVATE, Judgement

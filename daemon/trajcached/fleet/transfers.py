@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from trajcache.errors import Damaged, NotFound
 from trajcache.names import StateId
-from trajcached.base.waiting import Admission, Stop, in_thread
+from trajcached.base.stop import Stop
+from trajcached.base.waiting import Admission, in_thread
 from trajcached.cache.database import Database
 from trajcached.execution.engine import Engine
 from trajcached.fleet.consulting import Consultation

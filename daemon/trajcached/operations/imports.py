@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from trajcache.errors import InvalidInput
 from trajcache.names import StateId
-from trajcached.base.waiting import Admission, KeyedLocks, Stop, in_thread
+from trajcached.base.stop import Stop
+from trajcached.base.waiting import Admission, KeyedLocks, in_thread
 from trajcached.cache.database import Database
 from trajcached.execution.engine import Engine
 from trajcached.host.fingerprint import Fingerprints

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from trajcache.errors import Refused, TrajCacheError
 from trajcache.history import Owner
 from trajcache.names import BranchId, StateId
-from trajcached.base import clock
+from trajcached.base import clock, eager
 from trajcached.base.waiting import in_thread
 from trajcached.cache.calls import Call
 from trajcached.cache.database import Database
@@ -210,12 +210,14 @@ class Rollouts:
                 yield rollout
 
     async def release(self, branch_ids: list[BranchId]) -> None:
-        for branch_id in branch_ids:
+        for number, branch_id in enumerate(branch_ids):
+            if number:
+                await eager.enter_trio()
+                await trio.lowlevel.checkpoint()
             async with self.alone(branch_id) as rollout:
                 with self._ledger.change() as change:
                     rollout.release(change)
                 await self._engine.end(rollout, "it was released")
-            await trio.lowlevel.checkpoint()
 
     async def tidy(self) -> None:
         """Release the live branches whose lifetime is over, and close containers that have long been idle."""

@@ -15,6 +15,7 @@ from trajcache.errors import InvalidInput, TrajCacheError
 from trajcache.v1 import processes_pb2 as pb
 from trajcached.cache.calls import Call
 from trajcached.cache.outputs import Masker
+from trajcached.rpc.bridge import Job
 from trajcached.rpc.messages import CallGroup, taken_result
 from trajcached.sandbox import Process, TerminalSize
 
@@ -35,8 +36,7 @@ class ProcessCalls(CallGroup):
         with contextlib.ExitStack() as stack:
             if first.start.release_branch and target.branch:
                 ids = [target.branch.record.id]
-                release = partial(self.bridge.start, lambda _: self.parts.rollouts.release(ids))
-                stack.callback(release, queue.SimpleQueue())
+                stack.callback(self.bridge.start, Job(), lambda _: self.parts.rollouts.release(ids))
             relay = _Relay(lambda: self.bridge.is_draining)
             stack.callback(relay.hang_up)
             call = self._call_to_start(first.start)

@@ -104,7 +104,7 @@ class StepCalls(CallGroup):
     def Step(self, step: pb.StepRequest, context: grpc.ServicerContext) -> pb.StepResponse:
         request = step.exec
         parts, (target, call) = self.parts, self._step_of(request)
-        taken = parts.rollouts.try_hit(target, call) or self.caller(context).wait(
+        taken = parts.rollouts.try_hit(target, call) or self.caller(context).run_eagerly(
             lambda: parts.rollouts.exec(target, call, parts.engine.transcript(call.secrets))
         )
         stdout, stderr = taken[0].execution.stdout, taken[0].execution.stderr
@@ -127,12 +127,12 @@ class StepCalls(CallGroup):
         self.refuse_if_stopping()
         target = self.parts.targets.locate(request.target)
         return pb.CheckpointResponse(
-            state=self.caller(context).wait(lambda: self.parts.rollouts.checkpoint(target))
+            state=self.caller(context).run_eagerly(lambda: self.parts.rollouts.checkpoint(target))
         )
 
     def Release(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseResponse:
         ids = [self.parts.targets.branch(text).record.id for text in request.branches]
-        self.caller(context).wait(lambda: self.parts.rollouts.release(ids))
+        self.caller(context).run_eagerly(lambda: self.parts.rollouts.release(ids))
         return pb.ReleaseResponse()
 
     def pieces_from(self, execution: Execution, taken: list[int]) -> Iterator[tuple[bytes, bytes]]:
@@ -148,11 +148,15 @@ class StepCalls(CallGroup):
     def exec(self, request: pb.ExecRequest, caller: Caller) -> Iterator[pb.ExecResponse]:
         parts, sent, (target, call) = self.parts, [0, 0], self._step_of(request)
         taken = parts.rollouts.try_hit(target, call)
-        if taken is None:
+        if taken is None and not request.live_output:
+            taken = caller.run_eagerly(
+                lambda: parts.rollouts.exec(target, call, parts.engine.transcript(call.secrets))
+            )
+        elif taken is None:
             transcript = parts.engine.transcript(call.secrets)
 
             def work(emit: Emit) -> Awaitable[Taken]:
-                transcript.notify = emit if request.live_output else None
+                transcript.notify = emit
                 return parts.rollouts.exec(target, call, transcript)
 
             job = caller.follow(work)

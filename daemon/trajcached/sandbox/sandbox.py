@@ -13,7 +13,7 @@ from msgspec.structs import astuple, replace
 
 from trajcache.errors import InvalidInput, Refused, Unavailable
 from trajcache.history import Ending
-from trajcached.base.waiting import Stop
+from trajcached.base.stop import Stop
 from trajcached.sandbox import envelope, network
 from trajcached.sandbox.cgroups import Group
 from trajcached.sandbox.factory import is_rootless

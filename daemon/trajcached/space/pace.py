@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from trajcached.base.waiting import Stop
+from trajcached.base.stop import Stop
 
 T = TypeVar("T")
 

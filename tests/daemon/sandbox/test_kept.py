@@ -14,7 +14,7 @@ from tests.daemon.sandbox.support import is_running, output, python, run, run_in
 from tests.support import eventually
 from trajcache.actions import Limits
 from trajcache.errors import Refused, Unavailable
-from trajcached.base.waiting import Stop
+from trajcached.base.stop import Stop
 from trajcached.sandbox import Command, TerminalSize
 
 DESCRIBE_VOLATILE = """

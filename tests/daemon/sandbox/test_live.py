@@ -7,7 +7,7 @@ import pytest
 from tests.daemon.sandbox.support import is_running, output, python, run, unique_seconds
 from tests.support import eventually
 from trajcache.actions import Limits
-from trajcached.base.waiting import Stop
+from trajcached.base.stop import Stop
 from trajcached.sandbox import Command, Finish
 
 SERVER = """

@@ -10,7 +10,7 @@ import pytest
 
 from tests.daemon.sandbox.support import is_running, make_workspace, output, run, unique_seconds
 from trajcache.errors import InvalidInput, Refused
-from trajcached.base.waiting import Stop
+from trajcached.base.stop import Stop
 from trajcached.sandbox import Command, Finish
 
 

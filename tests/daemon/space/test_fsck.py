@@ -11,7 +11,7 @@ import pytest
 from tests.daemon.space.support import filler
 from tests.daemon.support import ROLL, workspace
 from trajcache.errors import Damaged, InvalidInput, NotFound
-from trajcached.base.waiting import Stop
+from trajcached.base.stop import Stop
 from trajcached.space.pace import Pace
 from trajcached.space.soundness import Soundness
 from trajfs import blobs, patches, reach, trees
