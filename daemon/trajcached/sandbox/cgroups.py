@@ -7,10 +7,12 @@ import itertools
 import os
 import secrets
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 from trajcache.errors import Refused
+from trajcached.sandbox.inside import wire
 from trajcached.sandbox.inside.processes import read
 from trajcached.sandbox.steps import Cap, Caps
 from trajfs.mounts.kernel import MountEntry, mount_table
@@ -40,7 +42,7 @@ class Group:
         self._caps = Caps()
         for folder in set(folders.values()):
             folder.mkdir(exist_ok=True)
-        self._counters: dict[Cap, tuple[str, bytes]] = {}
+        self._counters: dict[Cap, tuple[int, bytes]] = {}
         if not self.can_cap:
             return
         swap = folders["memory"] / ("memory.swap.max" if self._is_version_2 else "memory.swappiness")
@@ -48,9 +50,10 @@ class Group:
             swap.write_text("0")
         memory_events = folders["memory"] / ("memory.events" if self._is_version_2 else "memory.oom_control")
         self._counters = {
-            "memory": (str(memory_events), b"oom_kill"),
-            "processes": (str(folders["pids"] / "pids.events"), b"max"),
+            "memory": (os.open(memory_events, os.O_RDONLY), b"oom_kill"),
+            "processes": (os.open(folders["pids"] / "pids.events", os.O_RDONLY), b"max"),
         }
+        weakref.finalize(self, wire.close_all, [counter for counter, _ in self._counters.values()])
 
     def open_entrances(self) -> list[int]:
         """What a new process needs in order to join: the folder for clone3 if it can freeze, then `tasks` files."""
@@ -95,7 +98,10 @@ class Group:
 
     def breaches(self) -> dict[Cap, int]:
         """How often the kernel has killed a process for memory, and refused a fork."""
-        return {cap: _field(path, key) for cap, (path, key) in self._counters.items()}
+        try:
+            return {cap: _value(os.pread(file, 4096, 0), key) for cap, (file, key) in self._counters.items()}
+        except OSError:  # the daemon is shutting down
+            return {}
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
@@ -239,7 +245,11 @@ def own_groups(memberships: str, mounts: list[MountEntry]) -> dict[str, Path]:
 
 def _field(path: str, key: bytes) -> int:
     """Zero if the group has gone, as when the daemon is shutting down."""
-    words = read(path).split()
+    return _value(read(path), key)
+
+
+def _value(text: bytes, key: bytes) -> int:
+    words = text.split()
     return int(words[words.index(key) + 1]) if key in words else 0
 
 

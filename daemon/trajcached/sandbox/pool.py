@@ -202,13 +202,14 @@ def _watch_additions(root: Path) -> Callable[[], bool]:
 
     def identify(path: bytes) -> tuple[int, bool] | None:
         try:
-            status = os.lstat(os.fsencode(root) + path)
+            status = os.lstat(path)
         except OSError:
             return None
         return status.st_ino, status.st_size > 0
 
     def survey() -> list[tuple[int, bool] | None]:
-        return [identify(path) for path in (*volatile.ETC_FILES, *map(os.fsencode, MARKERS))]
+        return list(map(identify, paths))
 
+    paths = [bytes(root) + path for path in (*volatile.ETC_FILES, *map(os.fsencode, MARKERS))]
     at_first = survey()
     return lambda: survey() != at_first

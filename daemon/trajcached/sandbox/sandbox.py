@@ -49,7 +49,7 @@ class Sandbox:
         self._attach, self._release = attach, release
         self.lock = threading.RLock()
         self._idle = threading.Condition(self.lock)
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)
         self._running: dict[int, Supervision] = {}
         self._overlapped: set[int] = set()
         self._setters: set[int] = set()  # the running commands that rely on the present network and caps
@@ -59,6 +59,8 @@ class Sandbox:
         self._may_have_processes = False
         self._last_pid, self._last_started = 1, 0
         self._times_when_fresh: list[int] = []
+        # The last command after which it was seen to have no volatile files and no process that could make one.
+        self._fresh_after: int | None = None
         self._volatile: dict[bytes, int] = {}
 
     def take_root(self, root: Path) -> Self:
@@ -176,7 +178,7 @@ class Sandbox:
                 self._cap(caps)
             elif not self.group.cap(caps, is_in_use=False):
                 raise Refused(f"the processes do not fit in their cap of {caps.memory_bytes} bytes")
-            self._caps, self._may_have_processes = caps, True
+            self._caps, self._may_have_processes, self._fresh_after = caps, True, None
 
     def has_processes(self) -> bool:
         """System V objects and message queues count, since they too end with the sandbox."""
@@ -217,6 +219,14 @@ class Sandbox:
 
     def has_volatile_files(self) -> bool:
         """Whether /dev, /dev/shm or the generated files in /etc differ from a fresh sandbox's."""
+        last, is_still = self._last_started, not self._may_have_processes
+        if is_still and self._fresh_after == last:
+            return False
+        found = self._look_for_volatile_files()
+        self._fresh_after = last if is_still and not found else None
+        return found
+
+    def _look_for_volatile_files(self) -> bool:
         # Adding to a folder moves its ctime, unless that happens within the tick in which it was last moved.
         tick_ns = file_clock_ns()
         folders = {path: self._volatile[path] for path in volatile.FOLDERS if path in self._volatile}
@@ -238,6 +248,7 @@ class Sandbox:
         """Only for a sandbox that has run nothing yet."""
         try:
             with self.lock:
+                self._fresh_after = None
                 failure = self.link.stream_to("restore_volatile", saved)
         except KEEPER_GONE:
             failure = "the sandbox died"

@@ -121,7 +121,7 @@ class Branches:
         self._actions = actions
         self._referrers = Referrers(ledger)
         self.cohorts: Table[Cohort] = ledger.table("cohorts", Cohort, raw_names=True)
-        self.changed: Table[Branch] = ledger.table("branches", Branch, raw_names=True)
+        self.changed: Table[Branch] = ledger.table("branches", Branch, raw_names=True).remembering()
         self.steps: Table[_StepRow] = ledger.table("steps", _StepRow, raw_names=True)
         # The number of the step at which a branch first took an action from a state.
         self.tried: Table[int] = ledger.table("tried", int)

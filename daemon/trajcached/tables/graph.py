@@ -53,7 +53,7 @@ def check_tag(tag: str) -> None:
 
 class Graph:
     def __init__(self, ledger: Ledger) -> None:
-        self.states: Table[StateRecord] = ledger.table("states", StateRecord, raw_names=True)
+        self.states: Table[StateRecord] = ledger.table("states", StateRecord, raw_names=True).remembering()
         self.first_by_content: Table[StateId] = ledger.table("contents", StateId, raw_names=True)
         self.tags: Table[StateId] = ledger.table("tags", StateId)
         self.pins: Table[StateId] = ledger.table("pins", StateId)

@@ -8,6 +8,7 @@ So hits never wait for the disk, and executed steps share one short write.
 import heapq
 import threading
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import groupby, islice
 from operator import attrgetter, itemgetter
 from typing import Any, Generic, Self, TypeVar
@@ -24,6 +25,7 @@ Writes = dict[tuple[str, bytes], bytes | None]
 
 _SCAN_PAGE = 1000
 _MOST_REMEMBERED_ROWS, _LARGEST_REMEMBERED_ROW = 4096, 2048
+_MOST_DECODED_ROWS = 128
 _SERIAL, _SEQUENCE = ("meta", b"serial"), ("meta", b"sequence")
 _encode = msgspec.msgpack.Encoder(enc_hook=str).encode
 _encode_raw = msgspec.msgpack.Encoder(enc_hook=attrgetter("raw")).encode
@@ -56,6 +58,11 @@ class Table(Generic[V]):
         self.encode: Callable[[V], bytes] = _encode_raw if raw_names else _encode
         hook = _name_from_raw if raw_names else _name_from_text
         self.decode: Callable[[bytes], V] = msgspec.msgpack.Decoder(shape, dec_hook=hook).decode
+
+    def remembering(self) -> Self:
+        """For immutable rows that one step reads many times."""
+        self.decode = lru_cache(_MOST_DECODED_ROWS)(self.decode)
+        return self
 
     def get(self, key: bytes) -> V | None:
         data = self._ledger.read((self.name, key))

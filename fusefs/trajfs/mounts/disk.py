@@ -27,10 +27,10 @@ class DiskWatch:
 
     def __init__(self, folder: Path) -> None:
         self.full_ns = self.doubt_ns = 0
-        self._folder = folder
+        self._folder = bytes(folder)
         self._lock = threading.Lock()
         # The kernel counts no write to tmpfs, so its counters say nothing about one.
-        self._counted = not kernel.is_in_memory(folder)
+        self._counters = None if kernel.is_in_memory(folder) else os.open("/proc/vmstat", os.O_RDONLY)
         self._written, self._disk = self._bytes_written(), os.statvfs(folder)
 
     def look(self) -> None:
@@ -42,10 +42,19 @@ class DiskWatch:
                 self.doubt_ns = time.time_ns()
             self._written, self._disk = written, disk
 
+    def close(self) -> None:
+        with self._lock:
+            if self._counters is not None:
+                os.close(self._counters)
+            self._counters = None
+
     def _bytes_written(self) -> int:
         """Into the page cache, and to devices, which covers direct writes."""
-        found = self._counted and _COUNTERS.search(Path("/proc/vmstat").read_bytes())
-        return int(found[1]) * mmap.PAGESIZE + int(found[2]) * 1024 if found else 0
+        text = b""
+        while self._counters is not None and (page := os.pread(self._counters, mmap.PAGESIZE, len(text))):
+            if found := _COUNTERS.search(text := text + page):
+                return int(found[1]) * mmap.PAGESIZE + int(found[2]) * 1024
+        return 0
 
 
 def _is_within_reach(disk: os.statvfs_result, written: int) -> bool:

@@ -62,6 +62,7 @@ class OverlayBacking:
         self._plan = plan
         self._mounted_line = self._line = line
         self._lower = lower
+        self._handles = [path / plain.HANDLES_FILE for path in lower.plain]
         self._watch = lower.watch
         # The number of requests when the mount last counted as a use, and when it is next worth replacing.
         self._counted_requests, self._due_requests = 0, _REQUESTS_PER_MOUNT
@@ -78,8 +79,8 @@ class OverlayBacking:
         return self._upper.baseline.disk_bytes
 
     def observe(self, intake: Intake, since_ns: int) -> Observation:
-        handles = [path / plain.HANDLES_FILE for path in self._lower.plain]
-        reader = upper.Reader(self._plan, intake, self.path, handles, None if self._plan.at else self._upper)
+        watch = None if self._plan.at else self._upper
+        reader = upper.Reader(self._plan, intake, self.path, self._handles, watch)
         changes = reader.changes()
         self._reading = reader.notes, reader.writable
         read_entropy, fault = self._watch.news(since_ns) if self._watch else (False, None)
@@ -159,6 +160,7 @@ class OverlayDriver:
 
     def close(self) -> None:
         os.close(self._folder_fd)
+        self.disk.close()
         if self.notices:
             self.notices.close()
 

@@ -14,7 +14,7 @@ from trajcached.sandbox.criu.program import Criu, NotExact, NotExactNow, join, r
 from trajcached.sandbox.criu.run import Run
 from trajcached.sandbox.criu.survey import Survey
 from trajcached.sandbox.criu.waits import Waits
-from trajcached.sandbox.inside.processes import has_system_v_objects
+from trajcached.sandbox.inside.linux import has_system_v_objects
 from trajcached.sandbox.inside.walls import WORKSPACE_FOLDERS
 from trajcached.sandbox.sandbox import Sandbox
 

@@ -60,7 +60,8 @@ class Keeper:
         self._channel, self._rootless, self._default_cwd = channel, rootless, default_cwd
         self._jobs: dict[int, Job] = {}
         self._last_mark = 0
-        self._has_children = self._may_be_live = False
+        self._has_children = self._may_be_live = self._has_forwarded = self._is_undisturbed = False
+        self._oom_score = processes.read(processes.OOM_SCORE)
         self._polled_caps: without_cgroups.PolledCaps | None = None
         self._paused: list[int] = []
         self._wakeup, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -104,12 +105,8 @@ class Keeper:
         )
         self._last_mark = self._last_mark % processes.MARKS + 1
         job = Job(self._last_mark, descriptors[0], outputs, held_input, request["has_uplink"])
-        if self._is_live():
-            job.facts["disturbed"] = "earlier commands had left processes or System V objects"
-        elif traffic.has_lingering_ports():
-            job.facts["disturbed"] = "an earlier command's connection still held a port"
-        elif kernel_folders.has_changed_modes():
-            job.facts["disturbed"] = "an earlier command had changed the mode of /dev/pts or /dev/mqueue"
+        job.facts["disturbed"] = "" if self._is_undisturbed else self._disturbance()
+        self._is_undisturbed = False
         for other in self._jobs.values():
             other.is_alone = False
         job.is_alone = not self._has_children
@@ -171,6 +168,7 @@ class Keeper:
         )
 
     def on_open_socket(self, family: int) -> None:
+        self._has_forwarded, self._is_undisturbed = True, False
         try:
             descriptors = [socket.socket(family).detach()]
         except OSError:  # a kernel without IPv6
@@ -215,7 +213,7 @@ class Keeper:
         cwd = os.path.join(self._default_cwd, request["cwd"])
         switch = None if self._rootless or user.has_ids_of(users.ROOT) else user
         try:
-            with processes.marking(mark):
+            with processes.marking(mark, self._oom_score):
                 return spawn(request["argv"], env, cwd, switch, streams or request["terminal"], extra)
         finally:
             os.chdir("/")
@@ -241,6 +239,16 @@ class Keeper:
                 if job.facts["cap_reached"] != "memory":
                     job.facts["cap_reached"] = reached
 
+    def _disturbance(self) -> str:
+        """What a command would find here, and not in a new sandbox."""
+        if self._is_live():
+            return "earlier commands had left processes or System V objects"
+        if traffic.has_lingering_ports():
+            return "an earlier command's connection still held a port"
+        if kernel_folders.has_changed_modes():
+            return "an earlier command had changed the mode of /dev/pts or /dev/mqueue"
+        return ""
+
     def _is_live(self) -> bool:
         if self._may_be_live:
             self._reap()
@@ -257,6 +265,8 @@ class Keeper:
         for output in job.outputs:
             os.set_blocking(output, False)
             self._events.register(output, select.POLLIN)
+        # No one waits for us now. Only a process or a forwarded connection could change the answer.
+        self._is_undisturbed = not (self._may_be_live or self._has_forwarded or self._disturbance())
 
     def _discard(self, output: int) -> None:
         try:

@@ -26,6 +26,8 @@ _NEW_SESSION = 0x80
 _DEFAULT_SIGNALS, _EVERY_SIGNAL = 0x04, b"\xff" * 128
 _OPAQUE_WORDS = 128  # more than either of posix_spawn's structures takes
 _SET_DUMPABLE, _SET_NAME, _SET_SECCOMP, _DROP_BOUND = 4, 15, 22, 24
+_MSG_INFO, _SHM_INFO, _SEM_INFO = 12, 14, 19
+_Summary = ctypes.c_int * 32
 
 _FAULTS = (
     errno.EIO,
@@ -134,6 +136,15 @@ def memory_folder() -> int:
         return _checked(_syscall(_FSMOUNT, context, _CLOSE_ON_EXEC, 0), "fsmount")
     finally:
         os.close(context)
+
+
+def has_system_v_objects() -> bool:
+    """In the calling thread's namespace."""
+    memory, semaphores, queues = _Summary(), _Summary(), _Summary()
+    _libc.shmctl(0, _SHM_INFO, memory)
+    _libc.semctl(0, 0, _SEM_INFO, semaphores)
+    _libc.msgctl(0, _MSG_INFO, queues)
+    return bool(memory[0] or semaphores[7] or queues[0])  # used_ids, semusz and msgpool
 
 
 def unshare(namespaces: int) -> None:

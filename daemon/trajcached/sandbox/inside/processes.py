@@ -7,13 +7,15 @@ import signal
 import time
 from collections.abc import Iterator
 
+from . import linux
+
 PID_COUNTER = "/proc/sys/kernel/ns_last_pid"
+OOM_SCORE = "/proc/self/oom_score_adj"
 MARKS = 1024
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # A process that waits in vfork, or for a disk, does not stop.
 _STOPPING_SECONDS = 0.5
-_OOM_SCORE = "/proc/self/oom_score_adj"
 
 
 class Process:
@@ -57,21 +59,20 @@ def census(folder: str = "/proc", first: int = 2) -> dict[int, Process]:
 
 
 @contextlib.contextmanager
-def marking(mark: int) -> Iterator[None]:
+def marking(mark: int, own_score: bytes) -> Iterator[None]:
     """Processes that start meanwhile, and all that stem from them, carry the mark, from 1 to MARKS.
 
     Nothing else ties a daemonized process to its command. The mark is subtracted from the limit of pending
     signals, which differs from host to host anyway. They are also the first that the kernel kills for memory.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_SIGPENDING)
-    own_score = read(_OOM_SCORE)
-    write_setting(_OOM_SCORE, b"1000")
+    write_setting(OOM_SCORE, b"1000")
     resource.setrlimit(resource.RLIMIT_SIGPENDING, (max(soft - mark, 0), hard))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_SIGPENDING, (soft, hard))
-        write_setting(_OOM_SCORE, own_score)
+        write_setting(OOM_SCORE, own_score)
 
 
 def stemming_from(leader: int, mark: int) -> dict[int, Process]:
@@ -138,9 +139,4 @@ def raise_last_pid(pid: int) -> None:
 
 def has_ipc_objects() -> bool:
     """System V objects and message queues outlast their makers, and cannot be stored."""
-    return has_system_v_objects() or bool(os.listdir("/dev/mqueue"))
-
-
-def has_system_v_objects() -> bool:
-    """In the calling thread's namespace."""
-    return any(read(f"/proc/sysvipc/{kind}").count(b"\n") > 1 for kind in ("shm", "sem", "msg"))
+    return linux.has_system_v_objects() or bool(os.listdir("/dev/mqueue"))

@@ -27,8 +27,13 @@ ROOT = User(0, 0, [0], b"/root")
 
 def resolve(spelling: bytes) -> User:
     """Takes what Docker's USER does: a name or a uid, and optionally a colon and a group or gid. Empty is uid 0."""
+    return _resolve(spelling, _text("/etc/passwd"), _text("/etc/group"))
+
+
+@lru_cache(1)
+def _resolve(spelling: bytes, passwd_text: bytes, group_text: bytes) -> User:
     name, _, group = spelling.partition(b":")
-    account = _find(_table("/etc/passwd", 6), name or b"0")
+    account = _find(_rows(passwd_text, 6), name or b"0")
     if account and _is_id(account[3]):
         uid, gid, home = int(account[2]), int(account[3]), account[5] or b"/"
     elif name in (b"", b"0", b"root"):
@@ -38,7 +43,7 @@ def resolve(spelling: bytes) -> User:
     else:
         raise UnknownUser(f"there is no user {_quoted(name)} in the sandbox's /etc/passwd")
 
-    groups = _table("/etc/group", 4)
+    groups = _rows(group_text, 4)
     if not group:
         joined = {int(row[2]) for row in groups if account and account[0] in row[3].split(b",")}
         return User(uid, gid, sorted({gid, *joined}), home)
@@ -63,18 +68,19 @@ def _find(table: list[list[bytes]], name: bytes) -> list[bytes] | None:
     )
 
 
-def _table(path: str, columns: int) -> list[list[bytes]]:
+def _text(path: str) -> bytes:
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            status = os.fstat(file.fileno())
-            text = file.read(min(status.st_size, _MOST_BYTES)) if stat.S_ISREG(status.st_mode) else b""
+        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            status = os.fstat(file)
+            return os.read(file, min(status.st_size, _MOST_BYTES)) if stat.S_ISREG(status.st_mode) else b""
+        finally:
+            os.close(file)
     except OSError as error:
         linux.raise_if_fault(error)
-        return []
-    return _rows(text, columns)
+        return b""
 
 
-@lru_cache(2)
 def _rows(text: bytes, columns: int) -> list[list[bytes]]:
     rows = (line.strip().split(b":") for line in text.splitlines() if b"\0" not in line)
     return [row for row in rows if len(row) >= columns and _is_id(row[2]) and not row[0].startswith(b"#")]
