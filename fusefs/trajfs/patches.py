@@ -4,11 +4,11 @@ A step that changes one file rewrites a node or two for each folder above it, an
 the same. Only the bytes on disk differ: the object's key and what a reader gets are those of the whole node.
 """
 
-import zlib
 from contextlib import suppress
 from typing import Any
 
 import lmdb
+from zlib_ng import zlib_ng
 
 from trajfs.objects import DIGEST_BYTES, Kind
 
@@ -30,8 +30,8 @@ def base_of(key: bytes, stored: bytes) -> bytes | None:
 def apply(patch: bytes, base: bytes | None) -> bytes:
     """A patch that cannot be applied comes back as it is, and so fails its digest like any damaged object."""
     if base:
-        with suppress(zlib.error):
-            return zlib.decompressobj(_RAW_DEFLATE, base).decompress(patch[_HEAD_BYTES:])
+        with suppress(zlib_ng.error):
+            return zlib_ng.decompressobj(_RAW_DEFLATE, base).decompress(patch[_HEAD_BYTES:])
     return patch
 
 
@@ -50,7 +50,7 @@ class Patches:
             like, base = older, txn.get(older, b"", db=self._objects)
         if Kind.TREE.digest(base) != like[1:]:
             return
-        deflater = zlib.compressobj(wbits=_RAW_DEFLATE, memLevel=4, zdict=base)
+        deflater = zlib_ng.compressobj(wbits=_RAW_DEFLATE, memLevel=4, zdict=base)
         patch = _MARK + like[1:] + deflater.compress(data) + deflater.flush()
         if len(patch) <= len(data) // 2 and txn.put(key, patch, overwrite=False, db=self._objects):
             txn.put(_use(like, key), b"", db=self._uses)
