@@ -202,8 +202,8 @@ def assemble(
 
 async def _tidy(rollouts: Rollouts, checkpoints: Checkpoints) -> None:
     await rollouts.tidy()
-    if checkpoints.has_images:
-        await in_thread(lambda _: checkpoints.drop_old_images())
+    if checkpoints.needs_tidying:
+        await in_thread(lambda _: checkpoints.tidy())
 
 
 async def _flush(db: Database) -> None:

@@ -4,6 +4,7 @@ A step that changes one file rewrites a node or two for each folder above it, an
 the same. Only the bytes on disk differ: the object's key and what a reader gets are those of the whole node.
 """
 
+import zlib
 from contextlib import suppress
 from typing import Any
 
@@ -30,8 +31,8 @@ def base_of(key: bytes, stored: bytes) -> bytes | None:
 def apply(patch: bytes, base: bytes | None) -> bytes:
     """A patch that cannot be applied comes back as it is, and so fails its digest like any damaged object."""
     if base:
-        with suppress(zlib_ng.error):
-            return zlib_ng.decompressobj(_RAW_DEFLATE, base).decompress(patch[_HEAD_BYTES:])
+        with suppress(zlib.error):
+            return zlib.decompressobj(_RAW_DEFLATE, base).decompress(patch[_HEAD_BYTES:])
     return patch
 
 

@@ -142,15 +142,22 @@ class Checkpoints:
             return ProcessCopy(state, image)
 
     def restore(
-        self, sandbox: Sandbox, give_root: Callable[[], object], image: Image, private: PrivateFiles
+        self, copy: ProcessCopy, give_root: Callable[[Sandbox], object], private: PrivateFiles
     ) -> None:
-        """Into a fresh sandbox, which is then given the files that were taken with the image. Raises NotExact."""
+        """Into a fresh sandbox, which `give_root` takes over and puts on the copy's files. Raises NotExact."""
+        image, kind = copy.image, copy.state.config.kind
         if lacking := image.notes.files.private - {file.path for file in private}:
             path = show(b"/" + min(lacking))
             raise NotExact(f"a process uses {path}, which its branch wrote into an entropy region")
-        criu.restore(self._criu, sandbox, give_root, image, self._ceiling)
+        criu.restore(
+            self._criu, lambda: self._sandboxes.without_root(kind), give_root, image, self._ceiling, kind
+        )
 
-    def drop_old_images(self) -> None:
+    def tidy(self) -> None:
+        self._criu.spares.tidy()
+        self._drop_old_images()
+
+    def _drop_old_images(self) -> None:
         with self._lock:
             size = sum(image.size for image, _ in self._unpacked.values())
             for state_id, (image, deadline) in list(self._unpacked.items()):
@@ -159,9 +166,9 @@ class Checkpoints:
                     del self._unpacked[state_id]
 
     @property
-    def has_images(self) -> bool:
+    def needs_tidying(self) -> bool:
         """Does not block."""
-        return bool(self._unpacked)
+        return bool(self._unpacked or self._criu.spares)
 
     def _dump(
         self,
@@ -195,7 +202,7 @@ class Checkpoints:
     def _keep(self, state_id: StateId, image: Image) -> None:
         with self._lock:
             self._unpacked[state_id] = image, time.monotonic() + _UNPACKED_SECONDS
-        self.drop_old_images()
+        self._drop_old_images()
 
 
 def _signed(state: State, memory: MemoryImage) -> bytes:

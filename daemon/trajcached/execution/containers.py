@@ -11,7 +11,7 @@ from trajcached.base.config import DaemonLimits
 from trajcached.execution.checkpoints import Checkpoints, ProcessCopy
 from trajcached.execution.container import Container
 from trajcached.execution.rollout import Rollout
-from trajcached.sandbox import Sandboxes
+from trajcached.sandbox import Sandbox, Sandboxes
 from trajcached.tables.branches import NOTHING_CARRIED, Carried
 from trajfs.mounts import Mounter
 from trajfs.state import State
@@ -67,17 +67,16 @@ class Containers:
     def restore(self, rollout: Rollout, copy: ProcessCopy) -> None:
         """Give the rollout a live container with the copy's processes, on the files of its head. Raises NotExact."""
         self.close(rollout.key)
-        sandbox, opened = self._sandboxes.without_root(copy.state.config.kind), list[Container]()
+        opened: list[Container] = []
 
-        def give_root() -> None:
+        def give_root(sandbox: Sandbox) -> None:
             # The copy has the volatile files and the counter of process ids.
             opened.append(self._open(rollout, copy.state, NOTHING_CARRIED, copy.image.notes.files.inodes))
             opened[0].take_sandbox(sandbox)
 
         try:
-            self._checkpoints.restore(sandbox, give_root, copy.image, rollout.private)
+            self._checkpoints.restore(copy, give_root, rollout.private)
         except BaseException:
-            sandbox.close()
             _close(opened)
             raise
         [container] = opened

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from trajcache.actions import Reuse
 from trajcache.errors import InvalidInput
+from trajcached.base import eager
 from trajcached.cache.database import Database
 from trajcached.execution.containers import Containers
 from trajcached.execution.engine import Engine
@@ -120,14 +121,10 @@ class Forks:
     ) -> AsyncIterator[None]:
         """Starts the forks' processes side by side, and ends them if that fails, or the block does."""
         try:
-            try:
-                async with trio.open_nursery() as nursery:
-                    for fork in forks:
-                        nursery.start_soon(start, fork)
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
+            await (start(forks[0]) if len(forks) == 1 else _side_by_side(start, forks))
             yield
         except BaseException:
+            await eager.enter_trio()
             with trio.CancelScope(shield=True):
                 for fork in forks:
                     await self._engine.discard(fork.record.id)
@@ -145,3 +142,13 @@ class Forks:
         with self._ledger.change() as change:
             self._graph.record(cohort.first.record.base)
             return self._branches.add(change, cohort)
+
+
+async def _side_by_side(start: Callable[[Branch], Awaitable[None]], forks: list[Branch]) -> None:
+    await eager.enter_trio()
+    try:
+        async with trio.open_nursery() as nursery:
+            for fork in forks:
+                nursery.start_soon(start, fork)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -188,7 +188,7 @@ class StepCalls(CallGroup):
             request.checkpoints,
             target.branch is not None,
         )
-        cohort = forks.try_plain(order) or caller.wait(lambda: forks.fork_live(order))
+        cohort = forks.try_plain(order) or caller.run_eagerly(lambda: forks.fork_live(order))
         prefix, record = cohort.prefix, cohort.first.record
         response = pb.BranchResponse(
             prefix=prefix, count=cohort.count, state=record.head, inexact=record.inexact

@@ -103,9 +103,14 @@ class Sandboxes:
         pidfd, channel = descriptors
         link = KeeperLink(socket.socket(fileno=channel), pidfd)
         attach = partial(self._attach, keeper.factory, link, kind)
-        return Sandbox(link, keeper.group, kind, attach, lambda: self._release(keeper, pidfd))
+        is_outdated = (
+            partial(self._has_host_changed, keeper.factory) if kind == "workspace" else lambda: False
+        )
+        return Sandbox(link, keeper.group, kind, attach, partial(self._release, keeper, pidfd), is_outdated)
 
-    def _attach(self, factory: Factory, link: KeeperLink, kind: RootKind, root: Path) -> Callable[[], bool]:
+    def _attach(
+        self, factory: Factory, link: KeeperLink, kind: RootKind, root: Path
+    ) -> Callable[[], bool] | None:
         folders = [f"{root}/."] if kind == "image" else [f"{root}/{name}" for name in WORKSPACE_FOLDERS]
         try:
             mounts = factory.detach(folders)
@@ -119,7 +124,7 @@ class Sandboxes:
             wire.close_all(mounts)
         if failure:
             raise Refused(f"cannot run in this {kind}: {failure}")
-        return _watch_additions(root) if kind == "image" else lambda: self._has_host_changed(factory)
+        return _watch_additions(root) if kind == "image" else None
 
     def _new_factory(self, view: host.HostView) -> Factory:
         return Factory(view, self._log, self._groups.version if self._groups else None)

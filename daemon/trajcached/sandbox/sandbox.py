@@ -42,11 +42,12 @@ class Sandbox:
         link: KeeperLink,
         group: Group | None,
         kind: RootKind,
-        attach: Callable[[Path], Callable[[], bool]],
+        attach: Callable[[Path], Callable[[], bool] | None],
         release: Callable[[], None],
+        is_outdated: Callable[[], bool],
     ) -> None:
         self.link, self.group, self.kind = link, group, kind
-        self._attach, self._release = attach, release
+        self._attach, self._release, self._is_outdated = attach, release, is_outdated
         self.lock = threading.RLock()
         self._idle = threading.Condition(self.lock)
         self._numbers = itertools.count(1)
@@ -66,7 +67,7 @@ class Sandbox:
     def take_root(self, root: Path) -> Self:
         """Once, before any other use. The sandbox is closed if this raises."""
         try:
-            self._is_outdated = self._attach(root.absolute())
+            self._is_outdated = self._attach(root.absolute()) or self._is_outdated
             self._volatile = dict(zip(*self.link.ask("open_volatile"), strict=True))
         except BaseException as error:
             self.close()
@@ -203,6 +204,10 @@ class Sandbox:
     def is_outdated(self) -> bool:
         """Whether a sandbox that is opened now on the same root would show other files."""
         return self._is_outdated()
+
+    def is_as_new(self) -> bool:
+        """For one that has waited without a root."""
+        return not self.link.was_killed() and self.is_alive() and not self.is_outdated()
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:

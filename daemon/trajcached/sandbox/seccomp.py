@@ -1,4 +1,4 @@
-"""System call filters with the reach of Docker's default profile, compiled by libseccomp."""
+"""System call filters with the reach of Docker's default profile."""
 
 import ctypes
 import errno
@@ -6,20 +6,27 @@ import functools
 import os
 import platform
 import socket
+import struct
+import sys
+from collections import defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 
 from trajcache.errors import Refused
 from trajcached.sandbox.inside import linux
 
-_ALLOW = 0x7FFF0000
-_ERRNO = 0x00050000
+_ALLOW, _ERRNO, _KILL = 0x7FFF0000, 0x00050000, 0
+_LOAD, _SKIP, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x05, 0x15, 0x35, 0x06
+# Where a filter finds these words.
+_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16 if sys.byteorder == "little" else 20
 _MASKED_EQUAL = 7
 _OPTIMIZE, _BINARY_TREE = 8, 2
 
 _OTHER_ABIS = {"x86_64": ("x86", "x32"), "aarch64": ("arm",)}
 # Calls numbered from here on are newer than this list. They answer ENOSYS, so libraries fall back.
 _FIRST_UNREVIEWED = 457
-_ARM_PRIVATE = "breakpoint cacheflush set_tls"
+_ARM_PRIVATE = (0xF0001, 0xF0002, 0xF0005)  # breakpoint, cacheflush and set_tls
+_X32_NUMBERS = [1 << 30 | number for number in (*range(_FIRST_UNREVIEWED), *range(512, 548))]
 
 _NEVER = (
     "_sysctl acct add_key afs_syscall bdflush bpf break clock_settime clock_settime64 create_module "
@@ -57,13 +64,10 @@ _Rule = tuple[int, str, tuple[int, int] | None]
 def filters() -> tuple[list[bytes], bytes]:
     """The filters that every sandbox inherits, and the one that each adds once it is built.
 
-    Loading a filter costs time in proportion to its size, so the last holds only what building needs.
+    Loading a filter costs time in proportion to its size, in each sandbox for the last one, and in each
+    restored process for all of them.
     """
     refuse = _ERRNO | errno.EPERM
-    never = _NEVER.split()
-    known: list[_Rule] = [(_ALLOW, call, None) for call in sorted(_known_calls() - {*never, "personality"})]
-    known += [(refuse, call, None) for call in never]
-    known += [(_ALLOW, "personality", (_INT, value)) for value in _PERSONALITIES]
     families: list[_Rule] = [
         (refuse, "socket", (_INT, family)) for family in (socket.AF_VSOCK, socket.AF_ALG)
     ]
@@ -71,7 +75,7 @@ def filters() -> tuple[list[bytes], bytes]:
     built += [(refuse, "clone", (flag, flag)) for flag in _NAMESPACE_FLAGS]
     built.append((refuse, "prlimit64", (_INT, 1)))  # later commands would inherit the limits of process 1
     built.append((_ERRNO | errno.ENOSYS, "clone3", None))  # its flags are out of a filter's sight
-    return [_compile(_ERRNO | errno.ENOSYS, known), _compile(_ALLOW, families)], _compile(_ALLOW, built)
+    return [_allow_list(), _compile(families)], _compile(built)
 
 
 @functools.cache
@@ -90,15 +94,42 @@ def _other_abis() -> list[int]:
     return [_library().seccomp_arch_resolve_name(name.encode()) for name in names]
 
 
-def _known_calls() -> set[str]:
-    name_of = _library().seccomp_syscall_resolve_num_arch
-    names = (name_of(abi, number) for abi in (0, *_other_abis()) for number in range(_FIRST_UNREVIEWED))
-    return {name.decode() for name in names if name} | set(_ARM_PRIVATE.split())
-
-
-def _compile(default: int, rules: Iterable[_Rule]) -> bytes:
+def _allow_list() -> bytes:
+    """By ranges of numbers, which libseccomp cannot do: it takes five times the instructions."""
     library = _library()
-    context = ctypes.c_void_p(library.seccomp_init(default))
+    allow, unknown = [_statement(_RETURN, _ALLOW)], [_statement(_RETURN, _ERRNO | errno.ENOSYS)]
+    personality = [_statement(_LOAD, _FIRST_ARGUMENT)]
+    for value in _PERSONALITIES:
+        personality += [_statement(_IF_EQUAL, value, 0, 1), *allow]
+    special = {name: [_statement(_RETURN, _ERRNO | errno.EPERM)] for name in _NEVER.split()}
+    special["personality"] = personality + unknown
+    # For each architecture as the kernel reports it, the answer from each number on.
+    answers: dict[int, dict[int, list[bytes]]] = defaultdict(dict)
+    for abi in (library.seccomp_arch_native(), *_other_abis()):
+        is_x32 = abi == library.seccomp_arch_resolve_name(b"x32")
+        known = answers[library.seccomp_arch_native() if is_x32 else abi]
+        for number in _X32_NUMBERS if is_x32 else (*range(_FIRST_UNREVIEWED), *_ARM_PRIVATE):
+            name = library.seccomp_syscall_resolve_num_arch(abi, number)
+            known[number], known[number + 1] = special.get(name.decode(), allow) if name else unknown, unknown
+    program = [_statement(_LOAD, _ARCHITECTURE)]
+    for architecture, known in answers.items():
+        body = [_statement(_LOAD, _NUMBER)]
+        for (_, answer), (end, following) in pairwise(sorted(known.items())):
+            if answer != following:
+                body += [_statement(_IF_AT_LEAST, end, len(answer), 0), *answer]
+        body += unknown
+        program += [_statement(_IF_EQUAL, architecture & _INT, 1, 0), _statement(_SKIP, len(body)), *body]
+    return b"".join([*program, _statement(_RETURN, _KILL)])
+
+
+def _statement(code: int, operand: int, skipped_if_so: int = 0, skipped_if_not: int = 0) -> bytes:
+    return struct.pack("HBBI", code, skipped_if_so, skipped_if_not, operand)
+
+
+def _compile(rules: Iterable[_Rule]) -> bytes:
+    """A filter that allows all else."""
+    library = _library()
+    context = ctypes.c_void_p(library.seccomp_init(_ALLOW))
     try:
         library.seccomp_attr_set(context, _OPTIMIZE, _BINARY_TREE)
         for abi in _other_abis():

@@ -4,7 +4,9 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from trajcached.sandbox.criu import connections
 from trajcached.sandbox.criu.image import Image, Notes
@@ -36,6 +38,9 @@ TakeFiles = Callable[[], frozenset[bytes]]
 # Is given the unfinished image again and again while CRIU is at work, until it says that it is done.
 Meanwhile = Callable[[Image], bool]
 
+# Each keeper's build, and CRIU's names for its files. A keeper loads nothing once it runs.
+_keepers: WeakKeyDictionary[Sandbox, tuple[str, dict[str, bytes]]] = WeakKeyDictionary()
+
 
 @refusing_on_failure()
 def dump(criu: Criu, sandbox: Sandbox, take_files: TakeFiles, meanwhile: Meanwhile = lambda _: True) -> Image:
@@ -56,18 +61,58 @@ def dump(criu: Criu, sandbox: Sandbox, take_files: TakeFiles, meanwhile: Meanwhi
         pause *= 1.3
 
 
+class _LoadedDump:
+    """CRIU, waiting in a sandbox's namespaces to write `image`."""
+
+    def __init__(self, criu: Criu, sandbox: Sandbox, pid: int, words: list[str | bytes]) -> None:
+        self._sandbox, self.image, self.run = sandbox, Image(), Run(criu)
+        try:
+            self._is_in_its_ipc = self.run.in_its_thread(lambda: _enter(criu, pid))
+            if not sandbox.is_alive():  # its number may be another process's by now
+                raise NotExact("the sandbox died")
+            self.run.start([*words, "-D", f"/proc/self/fd/{self.run.pass_on(self.image.descriptor)}"])
+        except BaseException:
+            self.close()
+            raise
+
+    def is_fit(self) -> bool:
+        is_ready = self.run.is_waiting and self._sandbox.is_alive() and self._is_in_its_ipc
+        return is_ready and not self.run.in_its_thread(has_system_v_objects)
+
+    def close(self) -> None:
+        self.run.close()
+
+
+def _enter(criu: Criu, pid: int) -> bool:
+    """From inside, CRIU leaves a namespace alone. No step can change the host's name.
+
+    Says whether that goes for the System V objects too, as there are none.
+    """
+    for kind in ("net", "uts", "ipc"):
+        join(pid, kind)
+    if has_objects := has_system_v_objects():
+        join("self", "ipc")
+    criu.enter_mounts()
+    return not has_objects
+
+
 class _Dump:
     def __init__(self, criu: Criu, sandbox: Sandbox, freezer: Path, take_files: TakeFiles) -> None:
         self._criu, self._sandbox, self._freezer, self._take_files = criu, sandbox, freezer, take_files
-        self._pid, self._image = sandbox.link.pid, Image()
+        self._pid = sandbox.link.pid
         self._layout = Layout(self._pid)
         self.ran_criu = False
 
     def take(self, meanwhile: Meanwhile, *, is_first_run: bool) -> Image:
-        waits = Waits(self._freezer)
-        with self._sandbox.frozen(), Run(self._criu) as run, contextlib.ExitStack() as stack:
-            run.in_its_thread(self._enter)
-            run.start([*self._describe(), "-D", f"/proc/self/fd/{run.pass_on(self._image.descriptor)}"])
+        waits, spares = Waits(self._freezer), self._criu.spares
+        with self._sandbox.frozen(), contextlib.ExitStack() as stack:
+            words = self._describe()
+            key, load = (
+                (self._sandbox, *words),
+                partial(_LoadedDump, self._criu, self._sandbox, self._pid, words),
+            )
+            loaded = stack.enter_context(contextlib.closing(spares.take(key, load)))
+            self._image = loaded.image
             # CRIU touches nothing until all that we know to refuse has been looked for.
             self._survey = Survey(self._pid, self._layout.state_mounts(self._sandbox.kind))
             ends = connections.connections(self._pid)
@@ -75,26 +120,25 @@ class _Dump:
             self._has_data_in_flight = any(end.unsent_bytes or not end.is_established for end in ends)
             if self._has_data_in_flight:
                 stack.enter_context(connections.locked(self._pid))
-            self._channel, files = self._layout.channel(), keeper_files(self._pid)
-            self._keeper_files = {file_key(link): path for path, link in files.items()}
-            self._keeper_build = keeper_build(files)  # before CRIU maps its own code into the keeper
+            self._channel = self._layout.channel()
+            if not (is_repeated := self._sandbox in _keepers):
+                files = keeper_files(self._pid)  # before CRIU maps its own code into the keeper
+                _keepers[self._sandbox] = (
+                    keeper_build(files),
+                    {file_key(link): path for path, link in files.items()},
+                )
+            self._keeper_build, self._keeper_files = _keepers[self._sandbox]
             waits.start_again()
             self.ran_criu = True
             # Only CRIU sees some files, such as one that is on its way through a socket.
             may_link = self._survey.has_lost_names or not is_first_run
-            warnings = self._copy(run, lambda: meanwhile(self._image), may_link)
+            warnings = self._copy(loaded.run, lambda: meanwhile(self._image), may_link)
         for sign, cause in _LOSSES.items():
             if sign in warnings:
                 raise NotExactNow(cause)
+        if is_repeated:
+            spares.order(key, load)
         return self._image
-
-    def _enter(self) -> None:
-        """From inside, CRIU leaves a namespace alone. No step can change the host's name."""
-        for kind in ("net", "uts", "ipc"):
-            join(self._pid, kind)
-        if has_system_v_objects():
-            join("self", "ipc")
-        self._criu.enter_mounts()
 
     def _copy(self, run: Run, meanwhile: Callable[[], bool], may_link: bool) -> str:
         external = (f"external {key}" for key in (f"unix[{self._channel}]", *self._keeper_files))
@@ -102,9 +146,8 @@ class _Dump:
         if may_link:
             # CRIU links a file that has lost its name, and unlinks it at its very end. The files are taken before.
             return run.finish([*options, "link-remap"], self._finish, meanwhile)
-        warnings = run.finish(options, meanwhile=meanwhile)
-        self._finish()  # CRIU leaves the processes frozen, as it found them
-        return warnings
+        # Otherwise it changes no file, and the processes run none of their own code until we thaw them.
+        return run.finish(options, meanwhile=meanwhile, at_the_start=self._finish)
 
     def _describe(self) -> list[str | bytes]:
         words: list[str | bytes] = ["dump", "--leave-running", "--freeze-cgroup", str(self._freezer)]

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from trajcache.errors import Refused
 from trajcached.sandbox.criu import procfs
+from trajcached.sandbox.criu.spares import Spares
 from trajcached.sandbox.inside import linux, walls
 from trajcached.sandbox.link import KEEPER_GONE
 
@@ -75,6 +76,7 @@ class Criu:
         self._name = program
         self._lock = threading.Lock()
         self._mounts: int | None = None
+        self.spares = Spares()
         # How every run begins, once it is prepared.
         self.command: list[str] = []
 
@@ -103,6 +105,8 @@ class Criu:
         linux.join(self._mounts)
 
     def close(self) -> None:
+        """Before the sandboxes are closed, which would wait for a spare restore."""
+        self.spares.close()
         if self._mounts is not None:
             os.close(self._mounts)
 

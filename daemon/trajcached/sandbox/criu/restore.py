@@ -3,7 +3,8 @@
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 
 from msgspec.structs import astuple
 
@@ -37,33 +38,104 @@ _WALLS = (b"Uid", b"CapInh", b"CapPrm", b"CapEff", b"CapBnd", b"CapAmb", b"Secco
 
 @refusing_on_failure()
 def restore(
-    criu: Criu, sandbox: Sandbox, give_root: Callable[[], object], image: Image, ceiling: Caps
-) -> None:
-    """`give_root` puts the fresh `sandbox` on the files that were taken with the image. CRIU loads meanwhile.
+    criu: Criu,
+    open_sandbox: Callable[[], Sandbox],
+    give_root: Callable[[Sandbox], object],
+    image: Image,
+    ceiling: Caps,
+    spare_key: Hashable = None,
+) -> Sandbox:
+    """`give_root` puts a sandbox from `open_sandbox` on the files that were taken with the image.
 
-    The processes get the caps that they had, but none above `ceiling`. The caller closes the sandbox if this raises.
+    The processes get the caps that they had, but none above `ceiling`. With a `spare_key`, which says what
+    `open_sandbox` gives, CRIU is loaded for the next such restore.
     """
     criu.prepare()
-    notes, donor = image.notes, sandbox.link.pid
-    if not sandbox.group:
-        raise NotExact("checkpoints need control groups that the daemon can write to")
-    files = keeper_files(donor)
-    with Run(criu) as run, contextlib.ExitStack() as stack, contextlib.ExitStack() as failed:
-        folder = f"/proc/self/fd/{run.pass_on(image.descriptor)}"
-        channel = failed.enter_context(_start(run, criu, donor, sandbox.group, image, files))
-        if keeper_build(files) != notes.keeper_build:
+    points = image.notes.mount_points
+    key, load = (spare_key, *points), partial(_LoadedRestore, criu, open_sandbox, points)
+    with contextlib.closing(criu.spares.take(key, load)) as loaded:
+        sandbox = loaded.restore(give_root, image, ceiling)
+    if spare_key:
+        criu.spares.order(key, load)
+    return sandbox
+
+
+class _LoadedRestore:
+    """A sandbox without a root, and CRIU waiting in its namespaces. It owns the sandbox until `restore` gives it."""
+
+    def __init__(self, criu: Criu, open_sandbox: Callable[[], Sandbox], mount_points: list[bytes]) -> None:
+        with contextlib.ExitStack() as failed:
+            self._sandbox = sandbox = failed.enter_context(contextlib.closing(open_sandbox()))
+            if not sandbox.group:
+                raise NotExact("checkpoints need control groups that the daemon can write to")
+            self._donor = sandbox.link.pid
+            files = keeper_files(self._donor)
+            self._run = failed.enter_context(contextlib.closing(Run(criu)))
+            self._channel = failed.enter_context(self._start(criu, sandbox.group, mount_points, files))
+            self._keeper_build = keeper_build(files)
+            self._owned = failed.pop_all()
+
+    def close(self) -> None:
+        self._owned.close()
+
+    def is_fit(self) -> bool:
+        return self._run.is_waiting and self._sandbox.is_as_new()
+
+    def restore(self, give_root: Callable[[Sandbox], object], image: Image, ceiling: Caps) -> Sandbox:
+        notes, sandbox, donor, run = image.notes, self._sandbox, self._donor, self._run
+        if self._keeper_build != notes.keeper_build:
             raise NotExact(_ANOTHER_BUILD)
-        give_root()
+        give_root(sandbox)
         with opened(f"/proc/{donor}/ns/mnt") as theirs, opened(run.mount_namespace) as own:
             run.in_its_thread(lambda: _show_donor(theirs, own))
         caps = _prepare(sandbox, image, ceiling)
         walls = _walls(donor)
-        unlock = stack.enter_context(connections.locked(donor)).close if notes.has_data_in_flight else None
-        run.finish([f"images-dir {folder}"], unlock)
-        failed.pop_all()
-        sandbox.replace_keeper(channel, caps, notes.last_pid)
-    if _walls(sandbox.link.pid) != walls:
-        raise NotExact("the restored processes are not behind the walls that a step gets")
+        inherited = {key: self._passed_files[path] for key, path in notes.keeper_files.items()}
+        inherited[notes.channel] = self._passed_channel
+        options = [f"inherit-fd fd[{number}]:{key}" for key, number in inherited.items()]
+        options.append(f"images-dir /proc/self/fd/{self._passed_descriptors}/{image.descriptor}")
+        with contextlib.ExitStack() as stack:
+            unlock = (
+                stack.enter_context(connections.locked(donor)).close if notes.has_data_in_flight else None
+            )
+            run.finish(options, unlock)
+            sandbox.replace_keeper(self._channel, caps, notes.last_pid)
+        if _walls(sandbox.link.pid) != walls:
+            raise NotExact("the restored processes are not behind the walls that a step gets")
+        run.close()
+        self._owned.pop_all()
+        return sandbox
+
+    def _start(
+        self, criu: Criu, group: Group, mount_points: list[bytes], files: dict[bytes, str]
+    ) -> socket.socket:
+        """Gives our end of the restored keeper's channel."""
+        run, donor = self._run, self._donor
+        zygote = int(procfs.field(read(f"/proc/{donor}/status"), b"PPid"))
+
+        def enter() -> tuple[socket.socket, socket.socket]:
+            for kind in ("net", "uts", "cgroup", "ipc"):
+                join(donor, kind)
+            # The zygote then reaps the restored keeper, and takes it and CRIU along when the daemon dies.
+            join(zygote, "pid")
+            _enter_private_mounts(criu, zygote)
+            return socket.socketpair()
+
+        with contextlib.ExitStack() as stack:
+            entrances = group.open_member_lists()
+            stack.callback(wire.close_all, entrances)
+            self._passed_files = {
+                path: run.pass_on(stack.enter_context(opened(link))) for path, link in files.items()
+            }
+            # The image is not known yet. CRIU will find it among our descriptors.
+            self._passed_descriptors = run.pass_on(stack.enter_context(opened("/proc/self/fd", os.O_PATH)))
+            ours, theirs = run.in_its_thread(enter)
+            self._passed_channel = run.pass_on(stack.enter_context(theirs).fileno())
+            words: list[str | bytes] = ["restore", "--restore-detached", "--root", _ROOT, "-W", _WORK]
+            for point in mount_points:
+                words += ["--external", b"mnt[%s]:%s" % (point, _DONOR.encode() + point)]
+            run.start(words, entrances)
+        return ours
 
 
 def _prepare(sandbox: Sandbox, image: Image, ceiling: Caps) -> Caps:
@@ -101,39 +173,6 @@ def _prepare_files(donor: int, image: Image) -> None:
 def _walls(pid: int) -> list[bytes]:
     status = read(f"/proc/{pid}/status")
     return [*(procfs.field(status, name) for name in _WALLS), read(f"/proc/{pid}/cgroup")]
-
-
-def _start(
-    run: Run, criu: Criu, donor: int, group: Group, image: Image, files: dict[bytes, str]
-) -> socket.socket:
-    """Gives our end of the restored keeper's channel."""
-    notes, zygote = image.notes, int(procfs.field(read(f"/proc/{donor}/status"), b"PPid"))
-    if files.keys() != set(notes.keeper_files.values()):
-        raise NotExact(_ANOTHER_BUILD)
-
-    def enter() -> tuple[socket.socket, socket.socket]:
-        for kind in ("net", "uts", "cgroup", "ipc"):
-            join(donor, kind)
-        # The zygote then reaps the restored keeper, and takes it and CRIU along when the daemon dies.
-        join(zygote, "pid")
-        _enter_private_mounts(criu, zygote)
-        return socket.socketpair()
-
-    with contextlib.ExitStack() as stack:
-        entrances = group.open_member_lists()
-        stack.callback(wire.close_all, entrances)
-        inherited = {
-            key: stack.enter_context(opened(files[path])) for key, path in notes.keeper_files.items()
-        }
-        ours, theirs = run.in_its_thread(enter)
-        inherited[notes.channel] = stack.enter_context(theirs).fileno()
-        words: list[str | bytes] = ["restore", "--restore-detached", "--root", _ROOT, "-W", _WORK]
-        for point in notes.mount_points:
-            words += ["--external", b"mnt[%s]:%s" % (point, _DONOR.encode() + point)]
-        for key, descriptor in inherited.items():
-            words += ["--inherit-fd", f"fd[{run.pass_on(descriptor)}]:{key}"]
-        run.start(words, entrances)
-    return ours
 
 
 def _enter_private_mounts(criu: Criu, zygote: int) -> None:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from io import FileIO
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from trajcached.sandbox.criu.program import GO_ON, HOOK, REACHED, SYSTEM_PATH, Criu, NotExact, NotExactNow
 from trajcached.sandbox.inside import linux, wire
@@ -20,6 +20,8 @@ T = TypeVar("T")
 # The shell can name only the descriptors below ten.
 _FIRST_ENTRANCE, _FIRST_PASSED = 3, max(REACHED, GO_ON) + 1
 _LOOK_MS = 1
+# Only its page server needs TLS, whose set-up is an eighth of its loading.
+_VARIABLES = {"PATH": SYSTEM_PATH, "GNUTLS_NO_IMPLICIT_INIT": "1"}
 _COMMON_OPTIONS = (
     "--no-default-config",
     "--manage-cgroups=ignore",
@@ -41,7 +43,7 @@ _EXPLANATIONS = {
 
 
 class Run:
-    """Use it in `with`. From `start` until `finish`, CRIU waits for its last options on its standard input.
+    """The caller closes it. From `start` until `finish`, CRIU waits for its last options on its standard input.
 
     Leave one that it cannot do without until then, so that it does nothing if the daemon dies in between.
     """
@@ -49,20 +51,21 @@ class Run:
     def __init__(self, criu: Criu) -> None:
         self._criu, self._pid = criu, 0
         self._passed: list[int] = []
-
-    def __enter__(self) -> Self:
         self._closing = contextlib.ExitStack()
         self._thread = ThreadPoolExecutor(1, "criu")
         self._thread_id = self._thread.submit(threading.get_native_id)
         # The last to leave a mount namespace takes it apart, and no one need wait for that.
         self._closing.callback(self._thread.shutdown, wait=False)
-        return self
 
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         with self._closing:
             if self._pid:
                 os.killpg(self._pid, signal.SIGKILL)
                 os.waitpid(self._pid, 0)
+
+    @property
+    def is_waiting(self) -> bool:
+        return not os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
     def pass_on(self, descriptor: int) -> int:
         """Gives its number in CRIU."""
@@ -102,11 +105,12 @@ class Run:
         options: Sequence[str],
         at_the_end: Callable[[], object] | None = None,
         meanwhile: Callable[[], bool] = lambda: True,
+        at_the_start: Callable[[], object] = lambda: None,
     ) -> str:
         """Gives CRIU's warnings. `options` are lines of its configuration file.
 
         When all is copied, CRIU waits for `at_the_end`, and gives up if that raises. That costs two milliseconds.
-        While CRIU is at work, `meanwhile` is called again and again until it says that it is done.
+        While CRIU is at work, `at_the_start` is called, and then `meanwhile` until it says that it is done.
         """
         lines = [*options, f"action-script {HOOK}"] if at_the_end else options
         # From here on it must not be killed: it may have its own code in the processes.
@@ -114,6 +118,7 @@ class Run:
         try:
             with self._options, contextlib.suppress(BrokenPipeError):
                 self._options.write("".join(f"{line}\n" for line in lines).encode())
+            at_the_start()
             news = select.poll()
             news.register(self._news, select.POLLIN)
             while not (meanwhile() or news.poll(_LOOK_MS)):
@@ -145,7 +150,7 @@ def _spawn(words: list[bytes], descriptors: dict[int, int]) -> int:
     try:
         placing = [(os.POSIX_SPAWN_DUP2, copy, theirs) for theirs, copy in copies.items()]
         # It needs no session. In a group of its own, it is spared a Ctrl-C that is meant for the daemon.
-        return os.posix_spawn(words[0], words, {"PATH": SYSTEM_PATH}, file_actions=placing, setpgroup=0)  # noqa: TID251
+        return os.posix_spawn(words[0], words, _VARIABLES, file_actions=placing, setpgroup=0)  # noqa: TID251
     finally:
         wire.close_all(copies.values())
 

@@ -27,15 +27,13 @@ def try_checkpoint(criu: Criu, sandboxes: Sandboxes, scratch: Path) -> None:
         root = Path(folder)
         for name in WORKSPACE_FOLDERS:
             (root / name).mkdir()
-        with (
-            closing(sandboxes.open(root, "workspace")) as parent,
-            closing(sandboxes.without_root("workspace")) as copy,
-        ):
+        with closing(sandboxes.open(root, "workspace")) as parent:
             if complaint := _output(parent, _SERVER):
                 raise NotExact(f"the trial's server did not start: {complaint}")
-            restore(criu, copy, lambda: copy.take_root(root), dump(criu, parent, frozenset), Caps())
-            if (answer := _output(copy, _CLIENT)) != "remembered":
-                raise NotExact(f"a restored server did not answer: {answer}")
+            image, fresh = dump(criu, parent, frozenset), lambda: sandboxes.without_root("workspace")
+            with closing(restore(criu, fresh, lambda each: each.take_root(root), image, Caps())) as copy:
+                if (answer := _output(copy, _CLIENT)) != "remembered":
+                    raise NotExact(f"a restored server did not answer: {answer}")
 
 
 def _output(sandbox: Sandbox, script: bytes) -> str:
