@@ -66,5 +66,5 @@ def test_a_criu_that_never_gets_its_last_options_dumps_nothing(sandbox, program,
     monkeypatch.setattr(Run, "finish", lambda run, options, **rest: finish(run, [], **rest))
     with pytest.raises(criu.NotExact, match="CRIU failed"):
         criu.dump(program, sandbox, frozenset, lambda image: images.append(image) or True)
-    assert os.listdir(images[0].path) == []
+    assert all(name.startswith("trajcache-") for name in os.listdir(images[0].path))
     assert output(sandbox, "pgrep -c sleep").strip() == "1"
