@@ -4,12 +4,12 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from tests import criu_support
 from tests.daemon.checkpoints.programs import SHELL, out
+from tests.daemon.checkpoints.support import descendants, have_ended
 from tests.support import eventually
 from trajcache.errors import InvalidInput, Refused, TrajCacheError
 
@@ -92,26 +92,6 @@ def test_a_shutdown_keeps_live_branches_but_not_the_memory_of_secrets():
         result = kept.sh("pgrep -c bash")
         assert result.lost_processes and "cannot be restored" in result.reason and result.stdout == b"0\n"
         assert not kept.sh("true").lost_processes
-
-
-def descendants(pid):
-    children = [
-        int(child)
-        for task in Path(f"/proc/{pid}/task").glob("*/children")
-        for child in task.read_text().split()
-    ]
-    return [*children, *(each for child in children for each in descendants(child))]
-
-
-def have_ended(pids):
-    return all(map(has_ended, pids))
-
-
-def has_ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
 
 
 def test_killing_the_daemon_in_criu_loses_no_step_and_leaves_nothing(tmp_path):

@@ -171,6 +171,21 @@ client.recv(1)
     assert "port" in run_in_detail(sandbox, "true").finish.disturbed
 
 
+def test_a_port_that_lingers_only_once_its_forwarded_connection_closes_disturbs_too(sandbox):
+    serve = "import socket; s = socket.create_server(('127.0.0.1', 8000)); s.accept()"
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(run, sandbox, python(serve))
+
+        def connect():
+            with contextlib.suppress(ConnectionRefusedError):
+                return sandbox.connect(8000)
+
+        with eventually(connect, "it listens"):
+            serving.result()
+            sandbox.link.ask("census")  # the keeper has let go of the command
+    assert "port" in run_in_detail(sandbox, "true").finish.disturbed
+
+
 @pytest.mark.parametrize("path", ["/dev/pts", "/dev/pts/ptmx", "/dev/mqueue"])
 def test_a_changed_mode_in_the_kernels_folders_disturbs_the_next_command(sandbox, path):
     assert not run_in_detail(sandbox, ["chmod", "700", path]).finish.disturbed
