@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trajcache.errors import Refused
-from trajcached.sandbox.inside import wire
 from trajcached.sandbox.inside.processes import read
 from trajcached.sandbox.steps import Cap, Caps
 from trajfs.mounts.kernel import MountEntry, mount_table
@@ -43,17 +42,15 @@ class Group:
         for folder in set(folders.values()):
             folder.mkdir(exist_ok=True)
         self._counters: dict[Cap, tuple[int, bytes]] = {}
+        self.close = weakref.finalize(self, _close_counters, self._counters)
         if not self.can_cap:
             return
         swap = folders["memory"] / ("memory.swap.max" if self._is_version_2 else "memory.swappiness")
         if swap.exists():  # not in a kernel without swap accounting
             swap.write_text("0")
         memory_events = folders["memory"] / ("memory.events" if self._is_version_2 else "memory.oom_control")
-        self._counters = {
-            "memory": (os.open(memory_events, os.O_RDONLY), b"oom_kill"),
-            "processes": (os.open(folders["pids"] / "pids.events", os.O_RDONLY), b"max"),
-        }
-        weakref.finalize(self, wire.close_all, [counter for counter, _ in self._counters.values()])
+        self._counters["memory"] = os.open(memory_events, os.O_RDONLY), b"oom_kill"
+        self._counters["processes"] = os.open(folders["pids"] / "pids.events", os.O_RDONLY), b"max"
 
     def open_entrances(self) -> list[int]:
         """What a new process needs in order to join: the folder for clone3 if it can freeze, then `tasks` files."""
@@ -98,8 +95,9 @@ class Group:
 
     def breaches(self) -> dict[Cap, int]:
         """How often the kernel has killed a process for memory, and refused a fork."""
+        counters = self._counters.copy()
         try:
-            return {cap: _value(os.pread(file, 4096, 0), key) for cap, (file, key) in self._counters.items()}
+            return {cap: _value(os.pread(file, 4096, 0), key) for cap, (file, key) in counters.items()}
         except OSError:  # the daemon is shutting down
             return {}
 
@@ -172,6 +170,7 @@ class Groups:
         self._name = _PREFIX + secrets.token_hex(6)
         self._numbers = itertools.count()
         self._descriptors: list[int] = []
+        self._made: weakref.WeakSet[Group] = weakref.WeakSet()
         self._folders: dict[str, Path] = {}
         for parent in dict.fromkeys(parents.values()):
             controllers = [controller for controller in parents if parents[controller] == parent]
@@ -200,9 +199,13 @@ class Groups:
 
     def new(self) -> Group:
         name = str(next(self._numbers))
-        return Group({controller: folder / name for controller, folder in self._folders.items()})
+        group = Group({controller: folder / name for controller, folder in self._folders.items()})
+        self._made.add(group)
+        return group
 
     def close(self) -> None:
+        for group in self._made:
+            group.close()
         for folder in set(self._folders.values()):
             _remove(folder)
         self._folders = {}
@@ -241,6 +244,11 @@ def own_groups(memberships: str, mounts: list[MountEntry]) -> dict[str, Path]:
             if wins and controller in paths and paths[controller].is_relative_to(root):
                 folders[controller] = mount_point / paths[controller].relative_to(root)
     return folders
+
+
+def _close_counters(counters: dict[Cap, tuple[int, bytes]]) -> None:
+    while counters:
+        os.close(counters.popitem()[1][0])
 
 
 def _field(path: str, key: bytes) -> int:
