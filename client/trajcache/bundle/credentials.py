@@ -240,7 +240,9 @@ class Scrubber:
         data = text.encode()
         if (masked := self.mask_bytes(data)) is not data:
             return masked.decode(errors="replace")
-        if len(text) <= _SHORT and len(self._clean) < _MOST_CLEAN:
+        if len(text) <= _SHORT:
+            if len(self._clean) >= _MOST_CLEAN:
+                self._clean.clear()  # or texts that came once would keep out those that recur
             self._clean.add(text)
         return text
 

@@ -3,6 +3,7 @@ import hashlib
 import io
 import json
 import random
+from unittest.mock import patch
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -357,3 +358,11 @@ def test_token_ids_go_with_a_masked_action_that_no_reply_holds(past, masked):
     decision = past.add(branch, Decision(view="Go.", message="On it.", token_ids=(4712,), **proposal))
     tokens = nodes_of(past.of(branch))[decision].payload["tokens"]
     assert tokens == ("[REDACTED]" if masked else {"token_ids": [4712]})
+
+
+def test_a_text_that_recurs_is_searched_once_however_many_others_came_before():
+    scrubber = Scrubber()
+    scrubber.mask([f"id{number}" for number in range(25_000)])
+    with patch.object(scrubber, "mask_bytes", wraps=scrubber.mask_bytes) as search:
+        assert scrubber.mask(["role"] * 100) == ["role"] * 100
+    assert search.call_count == 1
