@@ -52,7 +52,7 @@ def run_in_session(
             return opening
         notes.append(opening.note)
         exported = {name: value for name, value in exported.items() if name in given}
-    inherited = dict(config.env)
+    inherited = dict(config.env) | shell.must_inherit()
     script = shell.restoring((*_DEFAULT_NAMES, *inherited), command.cwd if call.action.cwd else b"", exported)
     argv = bash_session.step_argv(call.invocation.script)
     step = replace(command, argv=argv, env={**inherited, **unnamed, b"BASH_ENV": None}, cwd=b"/")

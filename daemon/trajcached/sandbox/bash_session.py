@@ -20,6 +20,9 @@ _AUTOMATIC = re.compile(
     rb"|TRAPSIG|VERSINFO|VERSION|XTRACEFD))|EPOCH(?:REALTIME|SECONDS)|E?UID|FUNCNAME|GROUPS|HISTCMD|LINENO|PIPESTATUS"
     rb"|PPID|S?RANDOM|SECONDS|SHELLOPTS|_|DIRSTACK|PWD"
 )
+# Of those, these are worth exporting, and these are ordinary variables in a bash that inherits them.
+_EXPORTABLE = frozenset(b"BASH BASHOPTS BASH_VERSION EUID SHELLOPTS UID".split())
+_INHERITABLE = frozenset(b"EUID GROUPS UID".split())
 # A new bash has these, which the session may have unset.
 _PRESET = (
     b"BASH_EXECUTION_STRING BASH_LOADABLES_PATH COMP_WORDBREAKS HOME HOSTNAME HOSTTYPE IFS MACHTYPE OLDPWD OPTERR "
@@ -92,6 +95,10 @@ class Shell(Struct, frozen=True, array_like=True):
     def values(self) -> dict[bytes, bytes]:
         declared = ((name, *line.partition(b"=")[1:]) for name, line in self.variables.items())
         return {name: unquoted(value[:-1]) for name, is_set, value in declared if is_set}
+
+    def must_inherit(self) -> dict[bytes, bytes]:
+        """What a new bash needs in its environment, or it would put a read-only variable in the way."""
+        return {name: b"" for name in _INHERITABLE if b"=" in self.variables.get(name, b"")}
 
     def exports(self, name: bytes) -> bool:
         return b"x" in self.variables.get(name, b"declare --").split()[1]
@@ -223,11 +230,21 @@ def read_report(data: bytes) -> tuple[Shell | None, int | None]:
         b"".join(trap for trap in _COMMAND.findall(traps) if b"printf report" not in trap),
         tuple(directories.splitlines()),
         umask.strip(),
-        {line[1]: line[0] for line in _DECLARATION.finditer(variables) if not _AUTOMATIC.fullmatch(line[1])},
+        {line[1]: kept for line in _DECLARATION.finditer(variables) if (kept := _carried(line[1], line[0]))},
         functions,
         aliases,
     )
     return shell, exit_code
+
+
+def _carried(name: bytes, line: bytes) -> bytes:
+    """What the next bash needs of a variable's declaration, if anything."""
+    if not _AUTOMATIC.fullmatch(name):
+        return line
+    flags = line.split(b" ", 2)[1]
+    if name in _INHERITABLE and not flags.startswith((b"-a", b"-ir")):
+        return line
+    return b"declare -x %b\n" % name if name in _EXPORTABLE and b"x" in flags else b""
 
 
 def _declaring(line: bytes) -> bytes:

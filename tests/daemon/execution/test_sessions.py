@@ -34,6 +34,8 @@ CHANGES = [
         "unset {v}",
         "{v}+={x}",
         "declare -x {v}",
+        "export SHELLOPTS UID",
+        "export BASHOPTS; export -n UID",
         "readonly R{n}={x}",
     ),
     *(
@@ -341,3 +343,23 @@ def test_a_value_is_not_converted_by_an_attribute_that_came_after_it(branch):
     assert said(branch, "declare -p month name list") == (
         'declare -ir month="08"\ndeclare -xl name="Ann"\ndeclare -ai list=([0]="1+1")\n'
     )
+
+
+@pytest.mark.parametrize("source", ["image", "step"])
+def test_an_inherited_variable_stays_though_bash_would_set_its_name(client, branch, source):
+    env, show = {"UID": "1000", "EUID": "1001", "GROUPS": "staff"}, "declare -p UID EUID GROUPS"
+    expected = branch.exec(["bash", "-c", show], env=env).stdout.decode()
+    if source == "image":
+        [branch] = client.branch(client.realize({"base": branch.head(), "steps": [{"set": {"env": env}}]}))
+    assert said(branch, show, env=env if source == "step" else None) == expected
+    assert said(branch, show) == expected
+    said(branch, "UID=7; export -n GROUPS")
+    assert said(branch, "echo $UID $GROUPS; printenv UID GROUPS") == "7 staff\n7\n"
+
+
+def test_a_user_who_cannot_enter_the_directory_runs_nothing_and_is_told(branch):
+    require_root()
+    said(branch, "mkdir -m 700 own; cd own; X=1")
+    refused = branch.sh("echo ran", session="main", user="nobody")
+    assert (refused.exit_code, refused.stdout, b"cannot go back" in refused.stderr) == (126, b"", True)
+    assert said(branch, "echo $X $PWD", user="nobody") == "1 /\n"
