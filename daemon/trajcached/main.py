@@ -80,19 +80,18 @@ async def run(config: Config, listener: Listener, supervisor: Supervisor, *, cle
 
             try:
                 await parts.stopping.wait()
-            except trio.Cancelled:
-                # A task has failed. Python waits for gRPC's threads at exit, and each open stream has one.
-                patience.cancel()
+                supervisor.tell(
+                    STOPPING=1, EXTEND_TIMEOUT_USEC=int(config.drain_seconds + _CLOSING_SECONDS) * 10**6
+                )
+                _log.info("stopping, with %d steps to finish", monitor.unfinished_steps)
+                address_file.unlink(missing_ok=True)
+                patience.deadline = trio.current_time() + config.drain_seconds
+                with patience:
+                    await servers.drain()
+            finally:
+                # Also when a task has failed. Python waits for gRPC's threads at exit, and each open stream has one.
                 with trio.CancelScope(shield=True):
-                    await servers.drain(patience)
-                raise
-            supervisor.tell(
-                STOPPING=1, EXTEND_TIMEOUT_USEC=int(config.drain_seconds + _CLOSING_SECONDS) * 10**6
-            )
-            _log.info("stopping, with %d steps to finish", monitor.unfinished_steps)
-            address_file.unlink(missing_ok=True)
-            patience.deadline = trio.current_time() + config.drain_seconds
-            await servers.drain(patience)
+                    await servers.stop()
             nursery.cancel_scope.cancel()
         await parts.rollouts.close()
     _log.info("stopped")

@@ -77,12 +77,12 @@ class Container:
     def sandbox(self) -> Sandbox:
         """Opened on first use."""
         return self._sandbox or self.take_sandbox(
-            self._sandboxes.without_root(self.mount.settled.config.kind)
+            self._sandboxes.open(self.mount.path, self.mount.settled.config.kind)
         )
 
     def take_sandbox(self, sandbox: Sandbox) -> Sandbox:
-        """One that has no root yet, in a container that has none."""
-        self._sandbox = sandbox.take_root(self.mount.path)
+        """A new one on this container's mount, in a container that has none."""
+        self._sandbox = sandbox
         if self._carried.volatile.size:
             sandbox.restore_volatile_files(stream_output(self._store, self._carried.volatile))
         sandbox.raise_last_pid(self._carried.last_pid)

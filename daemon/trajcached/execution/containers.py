@@ -72,7 +72,7 @@ class Containers:
         def give_root(sandbox: Sandbox) -> None:
             # The copy has the volatile files and the counter of process ids.
             opened.append(self._open(rollout, copy.state, NOTHING_CARRIED, copy.image.notes.files.inodes))
-            opened[0].take_sandbox(sandbox)
+            opened[0].take_sandbox(sandbox.take_root(opened[0].mount.path))
 
         try:
             self._checkpoints.restore(copy, give_root, rollout.private)

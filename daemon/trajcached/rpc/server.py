@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import grpc
-import trio
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -93,12 +92,14 @@ class Servers:
         for server in self._servers:
             server.start()
 
-    async def drain(self, patience: trio.CancelScope) -> None:
-        """Refuse new work, let what is under way finish until `patience` ends, and stop."""
+    async def drain(self) -> None:
+        """Refuse new work, and wait for what is under way."""
         self._health.enter_graceful_shutdown()
-        with patience:
-            await self.bridge.drain()
-            await self._meter.present_calls_ended()
+        await self.bridge.drain()
+        await self._meter.present_calls_ended()
+
+    async def stop(self) -> None:
+        """Cancels what is still under way."""
         await self.bridge.cancel()
         stopped = [server.stop(_LAST_WORDS_SECONDS) for server in self._servers]
         await in_thread(lambda _: [each.wait() for each in stopped])

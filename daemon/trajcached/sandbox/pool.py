@@ -66,7 +66,12 @@ class Sandboxes:
 
     def open(self, root: Path, kind: RootKind) -> Sandbox:
         """The caller closes the sandbox, before it commits or unmounts `root` for good."""
-        return self.without_root(kind).take_root(root)
+        sandbox = self.without_root(kind)
+        try:
+            return sandbox.take_root(root)
+        except BaseException:
+            sandbox.close()
+            raise
 
     def without_root(self, kind: RootKind) -> Sandbox:
         """It has its namespaces and its control group, and is of no other use until `take_root`."""
@@ -103,9 +108,7 @@ class Sandboxes:
         pidfd, channel = descriptors
         link = KeeperLink(socket.socket(fileno=channel), pidfd)
         attach = partial(self._attach, keeper.factory, link, kind)
-        is_outdated = (
-            partial(self._has_host_changed, keeper.factory) if kind == "workspace" else lambda: False
-        )
+        is_outdated = partial(self._is_outdated, keeper.factory, kind)
         return Sandbox(link, keeper.group, kind, attach, partial(self._release, keeper, pidfd), is_outdated)
 
     def _attach(
@@ -129,15 +132,19 @@ class Sandboxes:
     def _new_factory(self, view: host.HostView) -> Factory:
         return Factory(view, self._log, self._groups.version if self._groups else None)
 
-    def _has_host_changed(self, factory: Factory) -> bool:
+    def _is_outdated(self, factory: Factory, kind: RootKind) -> bool:
+        """Once an image's sandbox has its root, it no longer asks."""
         with self._lock:
-            return self._current_view() != factory.view
+            return self._view_for(kind) != factory.view
+
+    def _view_for(self, kind: RootKind) -> host.HostView:
+        return self._current_view() if kind == "workspace" else self._factory.view
 
     def _take(self, kind: RootKind) -> _Keeper:
         with self._lock:
             if self._closed:
                 raise Unavailable("the daemon is shutting down")
-            view = self._current_view() if kind == "workspace" else self._factory.view
+            view = self._view_for(kind)
             if view != self._factory.view or not self._factory.is_alive():
                 old, self._factory = self._factory, self._new_factory(view)
                 self._drop_spares()

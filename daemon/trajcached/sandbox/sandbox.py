@@ -65,15 +65,12 @@ class Sandbox:
         self._volatile: dict[bytes, int] = {}
 
     def take_root(self, root: Path) -> Self:
-        """Once, before any other use. The sandbox is closed if this raises."""
+        """Once, before any other use. If this raises, the sandbox can only be closed."""
         try:
             self._is_outdated = self._attach(root.absolute()) or self._is_outdated
             self._volatile = dict(zip(*self.link.ask("open_volatile"), strict=True))
-        except BaseException as error:
-            self.close()
-            if isinstance(error, KEEPER_GONE):
-                raise Unavailable("the sandbox died as it was being made") from None
-            raise
+        except KEEPER_GONE:
+            raise Unavailable("the sandbox died as it was being made") from None
         return self
 
     def run(

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import criu_support
-from tests.daemon.checkpoints.programs import SHELL, out
+from tests.daemon.checkpoints.programs import SHELL, in_background, out
 from tests.daemon.checkpoints.support import descendants, have_ended
 from tests.support import eventually
 
@@ -70,3 +70,21 @@ def test_a_spare_ends_with_its_sandbox_and_with_the_daemon(daemon):
         started = descendants(daemon.process.pid)
         daemon.restart(signal_number)
         eventually(partial(have_ended, started), "all that the daemon started has ended")
+
+
+def test_a_watch_on_shared_memory_costs_no_second_dump(tmp_path):
+    wrapper, log = tmp_path / "criu", tmp_path / "log"
+    wrapper.write_text(f'#!/bin/sh\n{criu_support.program()} "$@" && echo "$1" >>{log}\n')
+    wrapper.chmod(0o755)
+    with criu_support.daemon(env={"TRAJCACHE_CRIU": str(wrapper)}) as daemon:
+        [branch] = (client := daemon.client()).branch(client.empty())
+        out(branch, "echo note >/dev/shm/note")
+        in_background(
+            branch,
+            "import ctypes, os, threading\n"
+            "libc = ctypes.CDLL(None)\n"
+            "libc.inotify_add_watch(events := libc.inotify_init(), b'/dev/shm', 0xFFF)\n"
+            "threading.Thread(target=lambda: all(iter(lambda: os.read(events, 4096), b''))).start()",
+        )
+        assert out(branch.fork()[0], "cat /dev/shm/note") == "note"
+        assert log.read_text().split().count("dump") == 1

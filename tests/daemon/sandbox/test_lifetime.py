@@ -178,13 +178,15 @@ def test_a_replaced_host_setting_shows_in_the_next_sandbox(on_own_host, workspac
         linux.mount("etc", "/etc", "overlay", options="lowerdir=/etc,upperdir=/opt/upper,workdir=/opt/work")
         with contextlib.ExitStack() as stack:
             sandboxes = stack.enter_context(contextlib.closing(Sandboxes(tmp_path / "scratch")))
-            opened = {}
+            opened, waiting = {}, stack.enter_context(contextlib.closing(sandboxes.without_root("image")))
+            assert waiting.is_as_new()
             for text in ("first", "second", "third"):
                 Path("/etc/shells.new").write_text(text)
                 os.rename("/etc/shells.new", "/etc/shells")
                 opened[text] = stack.enter_context(contextlib.closing(sandboxes.open(workspace, "workspace")))
             for text, sandbox in opened.items():
                 assert output(sandbox, "cat /etc/shells") == text
+            assert not waiting.is_as_new()
 
     on_own_host(check)
 

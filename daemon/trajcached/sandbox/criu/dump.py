@@ -147,7 +147,11 @@ class _Dump:
             # CRIU links a file that has lost its name, and unlinks it at its very end. The files are taken before.
             return run.finish([*options, "link-remap"], self._finish, meanwhile)
         # Otherwise it changes no file, and the processes run none of their own code until we thaw them.
-        return run.finish(options, meanwhile=meanwhile, at_the_start=self._finish)
+        if not self._survey.has_watches:
+            return run.finish(options, meanwhile=meanwhile, at_the_start=self._finish)
+        warnings = run.finish(options, meanwhile=meanwhile)
+        self._finish()  # reading /dev/shm sooner would give CRIU events that it cannot copy
+        return warnings
 
     def _describe(self) -> list[str | bytes]:
         words: list[str | bytes] = ["dump", "--leave-running", "--freeze-cgroup", str(self._freezer)]

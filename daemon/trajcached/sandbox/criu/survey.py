@@ -21,6 +21,7 @@ class Survey:
         self.sockets: set[int] = set()
         # Whether a process uses a file under a name that has been removed. It may have another.
         self.has_lost_names = False
+        self.has_watches = False
         self._state_mounts = state_mounts
         self._paths: set[bytes] = set()
         self._mapped: set[bytes] = set()
@@ -48,6 +49,7 @@ class Survey:
         for descriptor in procfs.descriptors(process):
             path = descriptor.target
             self.has_lost_names |= path.endswith(DELETED)
+            self.has_watches |= path == b"anon_inode:inotify"
             if path.startswith(b"socket:["):
                 self.sockets.add(int(path[8:-1]))
             elif b"POSIX" in descriptor.details and _is_among(descriptor.link, mappings):
