@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pickle
 import signal
@@ -159,6 +160,8 @@ def test_a_client_outlasts_its_daemon_and_never_repeats_a_step(tmp_path):
                 os.kill(*daemons(client.connection.endpoint.store), signal.SIGKILL)
                 with pytest.raises(Unavailable, match="did not finish"):
                     step.result()
+            with contextlib.suppress(Unavailable):  # gRPC may give the broken connection one more call
+                branch.head()
             assert branch.read_file("log") == b"one\ntwo\n"
             assert len(branch.log()) == 2
             assert pickle.loads(pickle.dumps(branch)).head() == branch.head()

@@ -17,7 +17,7 @@ SCRIPTS = {
     **ROLL,
     "flaky": "#!/bin/sh\n[ $(od -An -N2 -tu2 /dev/urandom) -gt 9 ]\n",
     "Makefile": "all:\n\t@date +%Y\n",
-    "nap": "#!/bin/sh\nsleep 0.6\n",
+    "nap": "#!/bin/sh\nsleep 1\n",
     "limited": "#!/bin/sh\nexec timeout 0.05 sh -c 'while :; do :; done'\n",
 }
 
