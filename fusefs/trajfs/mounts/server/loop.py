@@ -21,6 +21,8 @@ Waiters = list[Worker]
 lowlevel = sys.modules[__name__]
 
 _LOOK_SECONDS = 80e-6
+# On a shared CPU, one who yields waits out the other's turn, while a sleeper is woken at once.
+_LOST_SECONDS, _CROWDED_SECONDS = 500e-6, 0.1
 
 _poller = select.epoll()
 _threads = ThreadPoolExecutor(256)
@@ -28,6 +30,7 @@ _callbacks: dict[int, Callable[[], None]] = {}
 _ready: deque[Worker] = deque()
 _idle: Waiters = []
 _fuse_fds: set[int] = set()
+_crowded_until = 0.0
 
 
 def watch(fd: int, callback: Callable[[], None]) -> None:
@@ -71,12 +74,16 @@ def run(main: Worker) -> None:
 
 def _next_events() -> list[tuple[int, int]]:
     """A busy program's next request comes sooner than a sleeping CPU wakes, so look for it briefly first."""
-    deadline = time.monotonic() + _LOOK_SECONDS
-    while not (events := _poller.poll(0, 8)):
-        if time.monotonic() > deadline:
-            return _poller.poll(-1, 8)
+    global _crowded_until
+    now = time.monotonic()
+    deadline = now + _LOOK_SECONDS
+    while _crowded_until < now < deadline:
+        if events := _poller.poll(0, 8):
+            return events
         os.sched_yield()
-    return events
+        if (now := time.monotonic()) > deadline + _LOST_SECONDS:
+            _crowded_until = now + _CROWDED_SECONDS
+    return _poller.poll(-1, 8)
 
 
 @types.coroutine
