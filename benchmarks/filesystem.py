@@ -113,7 +113,9 @@ def work_rows() -> Iterator[Row]:
             # The baseline's index is fresh too.
             ours = partial(_ours, client, client.sh(base, WORK["`git status`"]).state)
             for name, script in WORK.items():
-                times = interleaved(5, partial(_work_time, ours, script), partial(_work_time, theirs, script))
+                times = interleaved(
+                    15, partial(_work_time, ours, script), partial(_work_time, theirs, script)
+                )
                 where = "hot base, overlay driver" if driver == "overlay" else "fresh mount, fuse driver"
                 yield within(f"{name}, {where}", times[0], peer, times[1], target)
     for name, script in WORK.items():
