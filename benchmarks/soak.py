@@ -47,7 +47,7 @@ events_kept = 2000
 
 def rollout(client: Client, chance: random.Random) -> None:
     """Shared steps, a step of its own, a fork, and now and then a mount or a process that stays."""
-    branches = list(client.branch("base", chance.choice((1, 1, 8))))
+    branches = list(client.branch("base", chance.choice((1, 1, 8)), reuse="confirmed"))
     try:
         branch = branches[0]
         for depth in range(3):
@@ -154,6 +154,7 @@ def main(duration: str, clients: int, budget: str, driver: str) -> None:
         faults += [] if client.space.fsck().is_clean else ["fsck found damage"]
         collections = stats.events.get("collected", 0)
         faults += [] if collections else ["the budget was never reached, so nothing was evicted"]
+        faults += [] if stats.hits else ["no step was reused"]
     quarter = _SAMPLES // 4
     for name, slack in _SLACK.items():
         early, late = (
