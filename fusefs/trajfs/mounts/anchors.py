@@ -150,6 +150,9 @@ class Anchors:
 
     def evict(self, bytes_wanted: int) -> int:
         """Drop anchors that no mount uses, least recently used first. Returns the bytes that will be freed."""
+        if bytes_wanted > 0:
+            # It is the janitor that releases the anchor of a closed mount.
+            self._janitor.catch_up()
         freed = 0
         with self._lock:
             for _ in range(_DEEPEST_CHAIN):

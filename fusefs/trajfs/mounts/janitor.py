@@ -15,6 +15,7 @@ from trajfs.mounts.children import log
 # second, so files are kept until any new one must have another second.
 _KEEP_SECONDS = 1.1
 _TICK_SECONDS = 0.25
+_CATCH_UP_SECONDS = 10
 _FOLDERS_PER_COMMAND = 1000
 
 
@@ -33,6 +34,13 @@ class Janitor:
 
     def later(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
+
+    def catch_up(self) -> None:
+        """Wait for the jobs given so far, but not for ever, since one may hang on a mount."""
+        done = threading.Event()
+        self.later(done.set)
+        if self._thread.is_alive():
+            done.wait(_CATCH_UP_SECONDS)
 
     def remove_soon(self, folder: Path) -> None:
         self._doomed.append((time.monotonic() + _KEEP_SECONDS, folder))

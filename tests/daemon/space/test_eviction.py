@@ -269,5 +269,5 @@ def test_anchors_count_and_go_before_states(start_rig):
     )
     usage = rig.space.usage()
     assert usage.used == usage.objects + usage.ledger + usage.anchors + usage.caches
-    eventually(lambda: rig.space.gc(usage.used - 100_000) and not rig.space.usage().anchors, "it is idle")
-    assert rig.fate(cached) == "kept"
+    rig.space.gc(usage.used - 100_000)
+    assert (rig.space.usage().anchors, rig.fate(cached)) == (0, "kept")

@@ -1,5 +1,6 @@
 import os
 import random
+import time
 
 import pytest
 
@@ -188,6 +189,16 @@ def test_only_idle_anchors_are_evicted(overlay):
     assert overlay.mounter.anchors.evict(1) == size
     assert overlay.mounter.anchors.disk_bytes() == 0 and overlay.mounter.held_states() == []
     assert survey(overlay.mount(state).path, skip=b"") == before
+
+
+def test_an_anchor_is_idle_once_its_last_mount_is_closed_however_slow_the_clean_up(overlay):
+    state = overlay.state(BALLAST)
+    overlay.anchor(state)
+    mount = overlay.mount(state)
+    overlay.mounter._janitor.later(lambda: time.sleep(0.3))
+    mount.close()
+    assert overlay.mounter.anchors.evict(1) > 0
+    assert overlay.mounter.anchors.disk_bytes() == 0
 
 
 def test_recovery_needs_no_anchor(overlay):
